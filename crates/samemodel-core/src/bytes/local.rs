@@ -1,0 +1,133 @@
+//! Files on this machine, by positioned reads: unlike a memory map, they cannot raise SIGBUS.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rawzip::ReaderAt;
+
+use super::{Blob, Bytes, Folder, Listed, Place, Store};
+use crate::fault::{Fault, Result};
+
+pub fn locate(path: &Path) -> Result<Place> {
+    let folder = |path: &Path| Folder::root(Arc::new(Disk(path.to_owned())));
+    if path.is_dir() {
+        return Ok(Place::Folder(folder(path)));
+    }
+    Ok(Place::File(open(path)?, folder(path.parent().unwrap_or(Path::new("")))))
+}
+
+pub fn open(path: &Path) -> Result<Bytes> {
+    let name = path.display().to_string();
+    let failed = |error| Fault::io(&name, &error);
+    // Asked before opening, because opening a pipe blocks.
+    if !fs::metadata(path).map_err(failed)?.is_file() {
+        return Err(Fault::unsupported(&name, "not a regular file. Save its content to a file first."));
+    }
+    let file = File::open(path).map_err(failed)?;
+    let stamp = Stamp::of(&file).map_err(failed)?;
+    let reader = file.into();
+    Ok(Arc::new(LocalFile { name, path: path.to_owned(), reader, stamp }))
+}
+
+struct Disk(PathBuf);
+
+impl Disk {
+    fn resolve(&self, path: &str) -> PathBuf {
+        match (self.0.as_os_str().is_empty(), path.is_empty()) {
+            (true, true) => ".".into(),
+            (false, true) => self.0.clone(),
+            (_, false) => self.0.join(path),
+        }
+    }
+}
+
+impl Store for Disk {
+    fn list(&self, path: &str) -> Result<Vec<Listed>> {
+        let listed = |entry: fs::DirEntry| Listed {
+            name: entry.file_name().to_string_lossy().into_owned(),
+            is_folder: entry.path().is_dir(),
+        };
+        fs::read_dir(self.resolve(path))
+            .and_then(|entries| entries.map(|entry| entry.map(listed)).collect())
+            .map_err(|error| Fault::io(&self.describe(path), &error))
+    }
+
+    fn open(&self, path: &str) -> Result<Bytes> {
+        open(&self.resolve(path))
+    }
+
+    fn describe(&self, path: &str) -> String {
+        self.resolve(path).display().to_string()
+    }
+}
+
+#[derive(PartialEq)]
+struct Stamp {
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        file.metadata().map(|metadata| Self { len: metadata.len(), modified: metadata.modified().ok() })
+    }
+}
+
+struct LocalFile {
+    name: String,
+    path: PathBuf,
+    /// Positioned reads on every platform.
+    reader: rawzip::FileReader,
+    stamp: Stamp,
+}
+
+impl LocalFile {
+    fn changed(&self, how: &str) -> Fault {
+        let message = format!("{} {how} while it was read. Wait until it is fully written, then run again.", self.name);
+        Fault::error("changed", message)
+    }
+}
+
+impl Blob for LocalFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn len(&self) -> u64 {
+        self.stamp.len
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
+        self.reader.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => self.changed("shrank"),
+            _ => Fault::io(&self.name, &error),
+        })
+    }
+
+    fn confirm_unchanged(&self) -> Result<()> {
+        match File::open(&self.path).and_then(|file| Stamp::of(&file)) {
+            Ok(now) if now == self.stamp => Ok(()),
+            _ => Err(self.changed("changed")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_shrinks_is_an_error() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(100).unwrap();
+        let blob = open(file.path()).unwrap();
+        blob.confirm_unchanged().unwrap();
+        file.as_file().set_len(10).unwrap();
+        assert!(blob.read_at(0, &mut [0; 100]).unwrap_err().message.contains("shrank"));
+        assert_eq!(blob.confirm_unchanged().unwrap_err().code, "changed");
+    }
+}

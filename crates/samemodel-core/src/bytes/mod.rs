@@ -1,0 +1,93 @@
+//! The first stage: listing a folder and reading a range. Knows nothing of formats.
+
+mod cursor;
+mod folder;
+mod inflate;
+mod local;
+mod slice;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use cursor::Cursor;
+pub use folder::{Folder, Listed, Store};
+pub use inflate::Inflated;
+pub use slice::{Memory, Slice};
+
+use crate::fault::{Fault, Result};
+use crate::limits::{self, Limit};
+
+/// A run of bytes that any thread can read at any offset.
+pub trait Blob: Send + Sync {
+    /// The file that holds these bytes, as the user would name it.
+    fn name(&self) -> &str;
+
+    fn len(&self) -> u64;
+
+    /// Fills `buffer` whole, or fails.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// The CRC-32 that was stored with the bytes, if any.
+    fn checksum(&self) -> Option<u32> {
+        None
+    }
+
+    /// Fails if the bytes may have changed since they were opened.
+    fn confirm_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub type Bytes = Arc<dyn Blob>;
+
+impl dyn Blob + '_ {
+    /// Fails unless `length` bytes at `offset` lie inside the blob.
+    pub fn check_range(&self, offset: u64, length: u64) -> Result<()> {
+        let (end, size) = (offset.saturating_add(length), self.len());
+        if end > size {
+            return Err(Fault::truncated(self.name(), format_args!("{end} bytes are needed where {size} are stored")));
+        }
+        Ok(())
+    }
+
+    /// Allocates only once the range is known to exist and to be within `limit`.
+    pub fn read_vec(&self, offset: u64, length: u64, limit: Limit) -> Result<Vec<u8>> {
+        self.check_range(offset, length)?;
+        limit.check(self.name(), length)?;
+        let mut buffer = vec![0; length as usize];
+        self.read_at(offset, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    pub fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N]> {
+        let mut buffer = [0; N];
+        self.check_range(offset, N as u64)?;
+        self.read_at(offset, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// The whole of a document, as UTF-8 or whatever its byte order mark says.
+    pub fn read_text(&self) -> Result<String> {
+        let bytes = self.read_vec(0, self.len(), limits::DOCUMENT_BYTES)?;
+        match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(text.into_owned()),
+            _ => Err(Fault::broken("encoding", format!("{} is not UTF-8 text. Save it as UTF-8.", self.name()))),
+        }
+    }
+}
+
+/// What a location points at.
+pub enum Place {
+    Folder(Folder),
+    /// A file, with the folder against which the names inside it resolve.
+    File(Bytes, Folder),
+}
+
+pub fn locate(location: &Path) -> Result<Place> {
+    local::locate(location)
+}
+
+/// Opens a file that the user named in an option.
+pub fn open_local(path: &Path) -> Result<Bytes> {
+    local::open(path)
+}

@@ -1,0 +1,3 @@
+//! The second stage: one reader for each format.
+
+pub mod json;

@@ -1,0 +1,46 @@
+//! Bounds on what an untrusted file may ask for. Each stands in docs/limits.md.
+
+use crate::fault::{Fault, Result};
+
+const MIB: u64 = 1 << 20;
+
+/// One bound, far above real use.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub most: u64,
+    what: &'static str,
+}
+
+impl Limit {
+    const fn new(most: u64, what: &'static str) -> Self {
+        Self { most, what }
+    }
+
+    #[inline]
+    pub fn check(self, file: &str, amount: u64) -> Result<()> {
+        if amount > self.most { Err(self.exceeded(file)) } else { Ok(()) }
+    }
+
+    #[cold]
+    pub fn exceeded(self, file: &str) -> Fault {
+        let Self { most, what } = self;
+        let advice = "No ordinary model comes near that: treat the file as damaged, or save it in smaller parts";
+        Fault::error("limit", format!("{file} passes the limit of {most} {what}. {advice}."))
+    }
+}
+
+pub const HEADER_BYTES: Limit = Limit::new(100_000_000, "header bytes");
+pub const DOCUMENT_BYTES: Limit = Limit::new(256 * MIB, "bytes in a JSON or text file");
+pub const PICKLE_OPCODES: Limit = Limit::new(40_000_000, "pickle opcodes");
+pub const PICKLE_TEXT_BYTES: Limit = Limit::new(256 * MIB, "bytes of text in a pickle");
+pub const PICKLE_VISITS: Limit = Limit::new(8_000_000, "values once shared references are expanded");
+pub const NESTING: Limit = Limit::new(100, "levels of nesting");
+pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
+pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values");
+pub const RANK: Limit = Limit::new(64, "dimensions");
+
+/// Zero strides, shared references and deflate all let a small file describe endless data.
+pub fn expansion(file_bytes: u64) -> Limit {
+    let most = file_bytes.saturating_mul(256).saturating_add(4096 * MIB);
+    Limit::new(most, "bytes of expanded tensors (4 GiB plus 256 times the file's size)")
+}

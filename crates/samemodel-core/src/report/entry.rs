@@ -1,0 +1,149 @@
+//! What became of each tensor or plain value.
+
+use serde::{Deserialize, Serialize};
+
+/// The outcome for one entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// Same name, dtype, shape and bits.
+    Identical,
+    /// The same numbers after the steps in `via`.
+    Equivalent,
+    /// Differs only by what the options allow.
+    Close,
+    /// Differs.
+    Different,
+    /// In the source only.
+    Missing,
+    /// In the export only.
+    Extra,
+    /// Left out by an option.
+    Ignored,
+    /// In an encoding that is not supported.
+    Unread,
+}
+
+/// A step between a source tensor and its export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Step {
+    /// A wrapper or leading prefix was added or removed.
+    Prefix,
+    /// A rule or a known spelling changed the name.
+    Rename,
+    /// One name of a tied pair was dropped.
+    Tie,
+    /// The dtype changed.
+    Cast,
+    /// A rule transposed it.
+    Transpose,
+    /// It is one part of the source tensor.
+    Split,
+    /// It joins several source tensors.
+    Concat,
+    /// Rows were put in the order that the format calls for.
+    Permute,
+    /// A constant that the format calls for was added.
+    Offset,
+    /// A normalisation was folded in.
+    Fold,
+    /// A LoRA adapter was merged in.
+    Adapter,
+    /// It was decoded from a quantised or sparse encoding.
+    Dequantize,
+}
+
+/// What happened to a tensor that differs, most telling first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// It is another tensor of the source.
+    Swapped,
+    /// Its axes were exchanged.
+    Transposed,
+    /// The same values in another order.
+    Reordered,
+    /// The same values in another shape.
+    Reshaped,
+    /// The source with rows added.
+    Padded,
+    /// The source with rows cut off.
+    Cropped,
+    /// All zeros, or zero over one long run.
+    Zeroed,
+    /// Values too large for the narrower type.
+    Overflow,
+    /// NaN or infinite where the source is not.
+    NonFinite,
+    /// The source times one constant.
+    Scaled,
+    /// The source plus one constant.
+    Shifted,
+    /// Uncorrelated, as if initialised again.
+    Unrelated,
+    /// Changed in a few places.
+    FewElements,
+    /// The source in a narrower type, with the extra bits cut off.
+    RoundedTowardZero,
+    /// The source in a narrower type, correctly rounded.
+    Rounded,
+    /// The source in a quantised type.
+    Quantized,
+    /// Changed slightly everywhere, as by training.
+    Drift,
+}
+
+/// Error figures of one tensor. A figure that is not finite is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Elements that fail under the options in force.
+    pub mismatched: u64,
+    /// Where the first of them is.
+    pub first_index: Option<Vec<u64>>,
+    /// The largest |export − source|.
+    pub max_abs: Option<f64>,
+    /// The mean of |export − source| over all elements.
+    pub mean_abs: Option<f64>,
+    /// The largest |export − source| / |source|.
+    pub max_rel: Option<f64>,
+    /// Cosine similarity of the two tensors.
+    pub cosine: Option<f64>,
+}
+
+/// One export tensor, or one source tensor that no export tensor accounts for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The name in the source, or the first of `sources`.
+    pub source: Option<String>,
+    /// Every source name, when there are several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<String>,
+    /// The name in the export.
+    pub export: Option<String>,
+    /// The outcome.
+    pub status: Status,
+    /// The steps from source to export.
+    pub via: Vec<Step>,
+    /// Why it differs, when that could be proved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    /// How much it differs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stats: Option<Box<Stats>>,
+    /// The flag or smallest tolerance under which it would pass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passes_with: Option<String>,
+}
+
+impl Entry {
+    /// The name by which findings call this entry.
+    pub(crate) fn name(&self) -> &str {
+        self.export.as_deref().or(self.source.as_deref()).unwrap_or_default()
+    }
+}

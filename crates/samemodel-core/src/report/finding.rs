@@ -1,0 +1,69 @@
+//! Errors, warnings and notes in plain words.
+
+use serde::{Deserialize, Serialize};
+
+use super::Verdict;
+use crate::fault::{Blame, Fault};
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Severity {
+    /// A reason for not passing.
+    Error,
+    /// Fails only under `strict`.
+    Warning,
+    /// Worth knowing.
+    Note,
+}
+
+/// One thing that the user should know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// A stable identifier, such as `missing` or a cause.
+    pub code: String,
+    /// How much it matters.
+    pub severity: Severity,
+    /// What was found, where, and what to do next. Holds text from the model unescaped.
+    pub message: String,
+    /// The verdict that this finding forces, which every error has.
+    #[serde(skip)]
+    pub(crate) verdict: Option<Verdict>,
+}
+
+impl Finding {
+    fn new(code: &str, severity: Severity, verdict: Option<Verdict>, message: String) -> Self {
+        Self { code: code.to_owned(), severity, message, verdict }
+    }
+
+    pub(crate) fn different(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Error, Some(Verdict::Different), message.into())
+    }
+
+    pub(crate) fn broken(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Error, Some(Verdict::Broken), message.into())
+    }
+
+    pub(crate) fn error(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Error, Some(Verdict::Error), message.into())
+    }
+
+    pub(crate) fn warning(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Warning, None, message.into())
+    }
+
+    pub(crate) fn note(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Note, None, message.into())
+    }
+}
+
+impl From<Fault> for Finding {
+    fn from(fault: Fault) -> Self {
+        match fault.blame {
+            Blame::Model => Self::broken(fault.code, fault.message),
+            Blame::Circumstance => Self::error(fault.code, fault.message),
+        }
+    }
+}

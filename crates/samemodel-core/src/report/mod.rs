@@ -1,0 +1,197 @@
+//! The one result type of every command.
+
+mod entry;
+mod finding;
+mod inventory;
+
+use serde::{Deserialize, Serialize};
+
+pub use entry::{Cause, Entry, Stats, Status, Step};
+pub use finding::{Finding, Severity};
+pub use inventory::{Content, Input, ValueStats};
+
+/// The answer to a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Same names, dtypes, shapes and bits.
+    Identical,
+    /// The same numbers after steps that lose nothing.
+    Equivalent,
+    /// Differs only by what the user allowed.
+    Close,
+    /// One model was read and no fault was found.
+    Sound,
+    /// No verdict could be reached.
+    Error,
+    /// Something differs, is missing or is extra.
+    Different,
+    /// A model is damaged or contradicts itself.
+    Broken,
+}
+
+impl Verdict {
+    /// Where several verdicts apply, the highest rank stands.
+    fn rank(self) -> u8 {
+        self as u8
+    }
+
+    fn is_pass(self) -> bool {
+        self.rank() < Self::Error.rank()
+    }
+}
+
+/// What a pass must also satisfy. The verdict stays; only `passed` changes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gate {
+    pub strict: bool,
+    pub require: Option<Verdict>,
+}
+
+/// How many entries have each status.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each field is named after the status that it counts")]
+pub struct Counts {
+    /// The sum of the next four.
+    pub compared: u64,
+    pub identical: u64,
+    pub equivalent: u64,
+    pub close: u64,
+    pub different: u64,
+    pub missing: u64,
+    pub extra: u64,
+    pub ignored: u64,
+    pub unread: u64,
+    /// Tensors in the model, for commands that read one model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tensors: Option<u64>,
+    /// Their elements.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub elements: Option<u64>,
+}
+
+impl Counts {
+    fn add(&mut self, status: Status) {
+        self.compared += u64::from(status <= Status::Different);
+        *match status {
+            Status::Identical => &mut self.identical,
+            Status::Equivalent => &mut self.equivalent,
+            Status::Close => &mut self.close,
+            Status::Different => &mut self.different,
+            Status::Missing => &mut self.missing,
+            Status::Extra => &mut self.extra,
+            Status::Ignored => &mut self.ignored,
+            Status::Unread => &mut self.unread,
+        } += 1;
+    }
+}
+
+/// Everything that a command found.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[must_use]
+pub struct Report {
+    /// The version of the JSON form.
+    pub schema: u32,
+    /// The command that was run.
+    pub command: String,
+    /// The answer.
+    pub verdict: Verdict,
+    /// Whether the verdict is a pass that also meets `strict` and `require`.
+    pub passed: bool,
+    /// The entries by status.
+    pub counts: Counts,
+    /// The models that were read.
+    #[serde(default)]
+    pub inputs: Vec<Input>,
+    /// What became of each tensor, in an order that depends on the inputs alone.
+    pub entries: Vec<Entry>,
+    /// Errors, then warnings, then notes.
+    pub findings: Vec<Finding>,
+    /// What `inspect` found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub contents: Vec<Content>,
+    /// TOML rules that would explain the unpaired tensors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proposed_rules: Option<String>,
+}
+
+impl Report {
+    /// A report with the verdict `error`, for a failure outside the library such as a wrong call.
+    pub fn failure(command: &str, code: &str, message: &str) -> Self {
+        let mut report = Self::open(command);
+        report.findings.push(Finding::error(code, message));
+        report
+    }
+
+    /// 0 for a pass, 2 for `error`, otherwise 1.
+    pub fn exit_code(&self) -> u8 {
+        match self.verdict {
+            _ if self.passed => 0,
+            Verdict::Error => 2,
+            _ => 1,
+        }
+    }
+
+    /// A report to fill in. It fails until it is concluded.
+    pub(crate) fn open(command: &str) -> Self {
+        Self {
+            schema: 1,
+            command: command.to_owned(),
+            verdict: Verdict::Error,
+            passed: false,
+            counts: Counts::default(),
+            inputs: Vec::new(),
+            entries: Vec::new(),
+            findings: Vec::new(),
+            contents: Vec::new(),
+            proposed_rules: None,
+        }
+    }
+
+    /// The only place where a verdict is reached: the worst that any entry or finding calls for, or `best`.
+    pub(crate) fn conclude(mut self, best: Verdict, gate: Gate) -> Self {
+        self.counts = Counts { tensors: self.counts.tensors, elements: self.counts.elements, ..Counts::default() };
+        self.entries.iter().for_each(|entry| self.counts.add(entry.status));
+        let of_entries = self.entries.iter().filter_map(|entry| match entry.status {
+            Status::Identical | Status::Ignored => None,
+            Status::Equivalent => Some(Verdict::Equivalent),
+            Status::Close => Some(Verdict::Close),
+            Status::Different | Status::Missing | Status::Extra => Some(Verdict::Different),
+            Status::Unread => Some(Verdict::Error),
+        });
+        let of_findings = self.findings.iter().filter_map(|finding| finding.verdict);
+        self.verdict = of_entries.chain(of_findings).chain([best]).max_by_key(|it| it.rank()).unwrap_or(best);
+        self.passed = self.verdict.is_pass();
+        if self.passed {
+            self.apply(gate);
+        }
+        self.findings.sort_by_key(|finding| finding.severity);
+        self
+    }
+
+    fn apply(&mut self, gate: Gate) {
+        if gate.strict && self.findings.iter().any(|finding| finding.severity == Severity::Warning) {
+            self.passed = false;
+            self.findings.push(Finding::note("strict", "Not passed: --strict allows no warning."));
+        }
+        if let Some(required) = gate.require.filter(|required| self.verdict.rank() > required.rank()) {
+            self.passed = false;
+            self.findings.push(Finding::note("require", format!("Not passed: --require asks for {required}.")));
+        }
+    }
+}
+
+/// These print as they are spelled in JSON.
+macro_rules! display_as_json_name {
+    ($($kind:ty),*) => {$(
+        impl std::fmt::Display for $kind {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.serialize(formatter)
+            }
+        }
+    )*};
+}
+display_as_json_name!(Verdict, Status, Step, Cause, Severity);

@@ -1,0 +1,2 @@
+//! The `samemodel` command.
+fn main() {}
