@@ -5,6 +5,8 @@ mod fault;
 mod formats;
 mod glob;
 mod limits;
+mod measure;
+mod model;
 mod progress;
 mod report;
 

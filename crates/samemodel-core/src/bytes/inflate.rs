@@ -101,6 +101,11 @@ impl Blob for Inflated {
         self.len
     }
 
+    /// A zip record's checksum is of its inflated bytes.
+    fn checksum(&self) -> Option<u32> {
+        self.deflated.checksum()
+    }
+
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
         let mut inflater = self.nearest_before(offset);

@@ -1,3 +1,77 @@
-//! The second stage: one reader for each format.
+//! The second stage: one reader for each format. Readers take in headers, never weights.
 
 pub mod json;
+mod npy;
+pub mod pickle;
+mod pt2;
+pub mod safetensors;
+mod sniff;
+mod torch;
+mod zip;
+
+use foldhash::{HashSet, HashSetExt};
+
+pub use sniff::{Signature, sniff};
+
+use crate::bytes::Bytes;
+use crate::fault::Result;
+use crate::limits;
+use crate::model::Model;
+
+/// What one file holds.
+pub struct Parsed {
+    pub format: &'static str,
+    pub model: Model,
+    /// Parts of the file that carry a checksum.
+    pub records: Vec<Bytes>,
+}
+
+impl Parsed {
+    fn new(format: &'static str, model: Model) -> Self {
+        Self { format, model, records: Vec::new() }
+    }
+}
+
+pub fn read(file: &Bytes) -> Result<Parsed> {
+    let mut parsed = match sniff(file)? {
+        Signature::Safetensors => Parsed::new("safetensors", safetensors::read(file)?),
+        Signature::Zip => read_zip(file)?,
+        Signature::Pickle => torch::read_pickle(file)?,
+        Signature::Npy => Parsed::new("npy", npy::read_array(file)?),
+        other => return Err(other.refusal(file.name())),
+    };
+    let model = &mut parsed.model;
+    limits::ENTRIES.check(file.name(), model.items.len() as u64)?;
+    let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
+    limits::expansion(file.len()).check(file.name(), expanded.fold(0, u64::saturating_add))?;
+    make_names_unique(model);
+    Ok(parsed)
+}
+
+fn read_zip(file: &Bytes) -> Result<Parsed> {
+    let archive = zip::Archive::open(file)?;
+    let parsed = if pt2::recognises(&archive) {
+        Parsed::new("pt2", pt2::read(&archive)?)
+    } else if torch::recognises(&archive) {
+        torch::read_archive(&archive)?
+    } else if npy::recognises(&archive) {
+        Parsed::new("npz", npy::read_archive(&archive)?)
+    } else {
+        return Err(Signature::Zip.refusal(file.name()));
+    };
+    Ok(Parsed { records: archive.into_checksummed_records(), ..parsed })
+}
+
+/// `{"a.b": x, "a": {"b": y}}` gives one path twice, and neither value may be lost.
+fn make_names_unique(model: &mut Model) {
+    loop {
+        let mut seen = HashSet::with_capacity(model.items.len());
+        let repeats: Vec<_> = (0..model.items.len()).filter(|&at| !seen.insert(&model.items[at].name)).collect();
+        if repeats.is_empty() {
+            return;
+        }
+        for (at, number) in repeats.into_iter().zip(2..) {
+            model.items[at].name += &format!("#{number}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A hash of a tensor's values that ignores their order and dtype.
+//!
+//! It is a sum, so a transposed tensor keeps its print, and the prints of parts add up to the
+//! whole's. It finds candidates; no pass ever rests on it.
+
+use std::ops::{Add, Sub};
+
+use fearless_simd::{Level, dispatch};
+use smallvec::smallvec;
+
+use super::sweep::{self, Job, Operands};
+use crate::fault::Result;
+use crate::model::decode::{self, BLOCK};
+use crate::model::{Dtype, Number, Region, Tensor};
+use crate::progress::Progress;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Print(u32, u32);
+
+impl Add for Print {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(self.0.wrapping_add(other.0), self.1.wrapping_add(other.1))
+    }
+}
+
+impl Sub for Print {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.wrapping_sub(other.0), self.1.wrapping_sub(other.1))
+    }
+}
+
+impl Print {
+    /// Zero counts too, so that tensors of different sizes differ.
+    #[inline(always)]
+    fn of_bits(bits: u32) -> Self {
+        let spread = (bits.rotate_left(16) ^ 0x5bd1_e995).wrapping_mul(0x9e37_79b1);
+        let mixed = (spread ^ spread >> 15).wrapping_mul(0x85eb_ca6b);
+        Self(mixed, mixed ^ mixed >> 13)
+    }
+
+    /// Adding zero turns −0 into 0.
+    #[inline(always)]
+    fn of_f32(value: f32) -> Self {
+        Self::of_bits((value + 0.0).to_bits())
+    }
+
+    /// Agrees with `of_f32` wherever the number is an f32.
+    fn of_number(number: Number, rounded_to: Dtype) -> Self {
+        let round = |value: f64| rounded_to.component_format().map_or(value, |format| format.round(value));
+        let (real, imaginary) = number.parts();
+        let (real, imaginary) = (round(real), round(imaginary));
+        let fold = |bits: u64| Self::of_bits(Self::of_bits(bits as u32).1 ^ (bits >> 32) as u32);
+        match number {
+            Number::Integer(value) if value as f32 as i128 != value => fold(value as u64),
+            _ if imaginary != 0.0 => fold(real.to_bits() ^ imaginary.to_bits().rotate_left(29)),
+            _ if f64::from(real as f32) == real || real.is_nan() => Self::of_f32(real as f32),
+            _ => fold(real.to_bits()),
+        }
+    }
+
+    #[inline(always)]
+    fn of_tile(dtype: Dtype, rounded_to: Dtype, bytes: &[u8]) -> Self {
+        let mut total = Self::default();
+        if !decode::fits_f32(dtype) {
+            return dtype.numbers(bytes).fold(total, |total, number| total + Self::of_number(number, rounded_to));
+        }
+        let mut block = [0.0; BLOCK];
+        for bytes in bytes.chunks(BLOCK * dtype.width()) {
+            let values = decode::to_f32(dtype, bytes, &mut block);
+            if let Some(format) = rounded_to.float().filter(|_| rounded_to != dtype) {
+                decode::round(format, values);
+            }
+            for &mut value in values {
+                total = total + Self::of_f32(value);
+            }
+        }
+        total
+    }
+}
+
+impl Job for (Tensor, Dtype) {
+    type Total = Print;
+
+    fn operands(&self) -> Operands<'_> {
+        smallvec![&self.0]
+    }
+
+    fn visit(&self, _: &Region, data: &[&[u8]], total: &mut Print) {
+        *total = *total + dispatch!(Level::new(), _simd => Print::of_tile(self.0.dtype, self.1, data[0]));
+    }
+
+    fn merge(total: &mut Print, later: Print) {
+        *total = *total + later;
+    }
+}
+
+pub(super) fn measure(tensors: &[(Tensor, Dtype)], progress: &Progress) -> Result<Vec<Print>> {
+    sweep::run(tensors, progress)
+}

@@ -1,0 +1,72 @@
+//! Cutting a shape into boxes that are cheap to read from every tensor of a job.
+//!
+//! The cut depends on the tensors alone, never on the thread count, so sums come out the same.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::model::{Dims, Region, Tensor, unravel};
+
+/// Two of these stay in a core's own cache between the read and the comparison.
+const STREAMING_BYTES: u64 = 128 << 10;
+/// Large enough that both sides of a transposition are read in runs of kilobytes.
+const CROSSING_BYTES: u64 = 4 << 20;
+
+pub struct Tiling {
+    shape: Dims,
+    tile: Dims,
+    /// Tiles along each axis.
+    grid: Dims,
+}
+
+impl Tiling {
+    /// `tensors` all have one shape.
+    pub fn new(tensors: &[&Tensor]) -> Self {
+        let shape: Dims = tensors[0].shape().into();
+        let width = tensors.iter().map(|tensor| tensor.dtype.width() as u64).max().unwrap_or(1);
+        let tile = if tensors[0].elements() * width <= STREAMING_BYTES {
+            shape.clone()
+        } else {
+            let long_axes =
+                |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
+            let orders: SmallVec<[SmallVec<[usize; 4]>; 3]> = tensors.iter().map(long_axes).collect();
+            let is_row_major = orders.iter().all(|order| order.iter().rev().is_sorted());
+            grow(&shape, &orders, if is_row_major { STREAMING_BYTES } else { CROSSING_BYTES } / width)
+        };
+        let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
+        Self { shape, tile, grid }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.grid.iter().product()
+    }
+
+    pub fn elements_per_tile(&self) -> u64 {
+        self.tile.iter().product()
+    }
+
+    pub fn tile(&self, index: u64) -> Region {
+        let mut region = Region { start: unravel(index, &self.grid), extent: self.tile.clone() };
+        for axis in 0..self.shape.len() {
+            region.start[axis] *= self.tile[axis];
+            region.extent[axis] = self.tile[axis].min(self.shape[axis] - region.start[axis]);
+        }
+        region
+    }
+}
+
+/// Doubles the tile along each tensor's cheapest unfinished axis in turn, up to `budget` elements.
+fn grow(shape: &[u64], orders: &[SmallVec<[usize; 4]>], budget: u64) -> Dims {
+    let mut tile: Dims = smallvec![1; shape.len()];
+    loop {
+        let before: u64 = tile.iter().product();
+        for order in orders {
+            if let Some(&axis) = order.iter().find(|&&axis| tile[axis] < shape[axis]) {
+                let others = tile.iter().product::<u64>() / tile[axis];
+                tile[axis] = (tile[axis] * 2).min(shape[axis]).min(budget / others);
+            }
+        }
+        if tile.iter().product::<u64>() == before {
+            return tile;
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! A tensor: a dtype, a shape and a recipe for its elements.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Dims, Dtype, Region, Storage, View, checked_product, gather, row_major_strides, scratch};
+use crate::bytes::Bytes;
+use crate::fault::{Fault, Result};
+use crate::limits;
+
+/// Elements that are worked out on demand.
+pub trait Compute: Send + Sync {
+    /// Writes `region` to `out` in row-major order.
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()>;
+}
+
+#[derive(Clone)]
+enum Recipe {
+    Stored(View),
+    Derived(Arc<Derived>),
+    /// Why the elements cannot be had.
+    Unread(Arc<str>),
+    /// A placeholder that was saved without values.
+    Absent,
+}
+
+enum Derived {
+    /// Axis `i` is the inner tensor's axis `axes[i]`.
+    Permuted(Tensor, SmallVec<[usize; 4]>),
+    /// The part of the inner tensor from this index on.
+    Window(Tensor, Dims),
+    /// Boxes that cover the tensor exactly once.
+    Pieces(Vec<(Region, Tensor)>),
+    Flattened(Tensor),
+    Computed(Box<dyn Compute>),
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub dtype: Dtype,
+    /// How the values are stored, when not as plain elements of `dtype`.
+    pub encoding: Option<&'static str>,
+    shape: Dims,
+    recipe: Recipe,
+}
+
+impl Tensor {
+    /// Checks that every element lies inside the storage, so that later arithmetic cannot overflow.
+    pub fn stored(name: &str, dtype: Dtype, shape: Dims, view: View) -> Result<Self> {
+        let (file, available) = (view.storage.bytes.name(), view.storage.bytes.len());
+        Self::check_shape(file, name, dtype, &shape)?;
+        let fits = || view.end(&shape, dtype).is_some_and(|end| end <= available);
+        if view.strides.len() != shape.len() || !(shape.contains(&0) || fits()) {
+            let detail = format!("{name} of shape {shape:?} does not fit in the {available} bytes stored for it");
+            return Err(Fault::damaged(file, detail));
+        }
+        Ok(Self::new(dtype, shape, Recipe::Stored(view)))
+    }
+
+    /// Row-major and little-endian, from `offset` on.
+    pub fn contiguous(name: &str, dtype: Dtype, shape: Dims, bytes: Bytes, offset: u64) -> Result<Self> {
+        let view = View { storage: Storage::little_endian(bytes), offset, strides: row_major_strides(&shape) };
+        Self::stored(name, dtype, shape, view)
+    }
+
+    /// Call this before giving a shape from a file to any constructor but `stored` and `contiguous`.
+    pub fn check_shape(file: &str, name: &str, dtype: Dtype, shape: &[u64]) -> Result<()> {
+        limits::RANK.check(file, shape.len() as u64)?;
+        match checked_product(shape) {
+            Some(elements) if elements < (1 << 60) / dtype.width() as u64 => Ok(()),
+            _ => Err(Fault::damaged(file, format_args!("{name} has the impossible shape {shape:?}"))),
+        }
+    }
+
+    pub fn computed(dtype: Dtype, shape: Dims, compute: impl Compute + 'static) -> Self {
+        Self::derived(dtype, shape, Derived::Computed(Box::new(compute)))
+    }
+
+    /// The caller makes sure that `pieces` have this dtype and cover `shape` exactly once.
+    pub fn of_pieces(dtype: Dtype, shape: Dims, pieces: Vec<(Region, Self)>) -> Self {
+        Self::derived(dtype, shape, Derived::Pieces(pieces))
+    }
+
+    pub fn unread(reason: impl Into<Arc<str>>) -> Self {
+        Self::new(Dtype::Bits8, Dims::new(), Recipe::Unread(reason.into()))
+    }
+
+    pub fn absent(dtype: Dtype, shape: Dims) -> Self {
+        Self::new(dtype, shape, Recipe::Absent)
+    }
+
+    fn new(dtype: Dtype, shape: Dims, recipe: Recipe) -> Self {
+        Self { dtype, encoding: None, shape, recipe }
+    }
+
+    fn derived(dtype: Dtype, shape: Dims, derived: Derived) -> Self {
+        Self::new(dtype, shape, Recipe::Derived(Arc::new(derived)))
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        self.elements() * self.dtype.width() as u64
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self.recipe, Recipe::Absent)
+    }
+
+    pub fn why_unread(&self) -> Option<&str> {
+        match &self.recipe {
+            Recipe::Unread(reason) => Some(reason),
+            Recipe::Absent => Some("it is a meta tensor, saved without values"),
+            _ => None,
+        }
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.why_unread().is_none()
+    }
+
+    /// The bytes that a stored tensor views.
+    pub fn storage(&self) -> Option<&Bytes> {
+        match &self.recipe {
+            Recipe::Stored(view) => Some(&view.storage.bytes),
+            _ => None,
+        }
+    }
+
+    /// Equal exactly for tensors that are the same non-empty view of the same storage.
+    pub fn identity(&self) -> Option<Dims> {
+        let Recipe::Stored(view) = &self.recipe else { return None };
+        let layout = self.shape.iter().copied().chain([self.dtype as u64]);
+        (self.elements() > 0).then(|| view.identity(&self.shape).into_iter().chain(layout).collect())
+    }
+
+    /// The axes from the one that is cheapest to read along to the dearest.
+    pub fn axes_by_cost(&self) -> SmallVec<[usize; 4]> {
+        let mut axes: SmallVec<[usize; 4]> = (0..self.shape.len()).rev().collect();
+        match &self.recipe {
+            Recipe::Stored(view) => axes.sort_by_key(|&axis| view.strides[axis].wrapping_sub(1)),
+            Recipe::Derived(derived) => match &**derived {
+                Derived::Permuted(inner, from) => {
+                    let order = inner.axes_by_cost();
+                    axes.sort_by_key(|&axis| order.iter().position(|&inner| inner == from[axis]));
+                }
+                Derived::Window(inner, _) => return inner.axes_by_cost(),
+                Derived::Pieces(pieces) => return pieces.first().map_or(axes, |(_, piece)| piece.axes_by_cost()),
+                Derived::Flattened(_) | Derived::Computed(_) => {}
+            },
+            Recipe::Unread(_) | Recipe::Absent => {}
+        }
+        axes
+    }
+
+    /// The same elements under a new shape and recipe. A tensor without values stays without them.
+    fn rearranged(
+        &self,
+        shape: Dims,
+        stored: impl FnOnce(&View) -> Option<View>,
+        derive: impl FnOnce(Self) -> Derived,
+    ) -> Self {
+        let view = if let Recipe::Stored(view) = &self.recipe { stored(view) } else { None };
+        let recipe = match view {
+            Some(view) => Recipe::Stored(view),
+            None if self.is_readable() => Recipe::Derived(Arc::new(derive(self.clone()))),
+            None => self.recipe.clone(),
+        };
+        Self { shape, recipe, ..*self }
+    }
+
+    /// Axis `i` of the result is axis `axes[i]` of this tensor.
+    pub fn permuted(&self, axes: &[usize]) -> Self {
+        let pick = |dims: &[u64]| axes.iter().map(|&axis| dims[axis]).collect();
+        let stored = |view: &View| Some(View { strides: pick(&view.strides), ..view.clone() });
+        self.rearranged(pick(&self.shape), stored, |inner| Derived::Permuted(inner, axes.into()))
+    }
+
+    /// The last two axes exchanged; below two dimensions, the same tensor.
+    pub fn transposed(&self) -> Self {
+        let mut axes: SmallVec<[usize; 4]> = (0..self.shape.len()).collect();
+        if let [.., rows, columns] = &mut axes[..] {
+            std::mem::swap(rows, columns);
+        }
+        self.permuted(&axes)
+    }
+
+    /// `region` must lie inside the tensor.
+    pub fn window(&self, region: &Region) -> Self {
+        let stored = |view: &View| {
+            let offset = if region.elements() == 0 { 0 } else { view.offset_of(&region.start, self.dtype) };
+            Some(View { offset, ..view.clone() })
+        };
+        self.rearranged(region.extent.clone(), stored, |inner| Derived::Window(inner, region.start.clone()))
+    }
+
+    pub fn slice(&self, axis: usize, start: u64, length: u64) -> Self {
+        let mut region = Region::whole(&self.shape);
+        (region.start[axis], region.extent[axis]) = (start, length);
+        self.window(&region)
+    }
+
+    pub fn flattened(&self) -> Self {
+        let stored = |view: &View| {
+            (view.strides == row_major_strides(&self.shape)).then(|| View { strides: smallvec![1], ..view.clone() })
+        };
+        self.rearranged(smallvec![self.elements()], stored, Derived::Flattened)
+    }
+
+    /// `None` unless the parts can be read and agree in dtype and in every other axis.
+    pub fn concatenated(parts: &[Self], axis: usize) -> Option<Self> {
+        let first = parts.first()?;
+        let mut shape = first.shape.clone();
+        *shape.get_mut(axis)? = 0;
+        let mut pieces = Vec::new();
+        for part in parts {
+            let same_elsewhere =
+                (0..shape.len()).all(|other| other == axis || part.shape.get(other) == shape.get(other));
+            if part.dtype != first.dtype || part.shape.len() != shape.len() || !same_elsewhere || !part.is_readable() {
+                return None;
+            }
+            let mut region = Region::whole(&part.shape);
+            region.start[axis] = shape[axis];
+            shape[axis] = shape[axis].checked_add(part.shape[axis])?;
+            pieces.push((region, part.clone()));
+        }
+        Some(Self::of_pieces(first.dtype, shape, pieces))
+    }
+
+    /// Writes `region` to `out`, row-major and little-endian.
+    pub fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        match &self.recipe {
+            _ if out.is_empty() => Ok(()),
+            Recipe::Stored(view) => view.read(self.dtype, region, out),
+            Recipe::Derived(derived) => derived.read(self.dtype.width(), region, out),
+            Recipe::Unread(_) | Recipe::Absent => {
+                let reason = self.why_unread().unwrap_or_default();
+                Err(Fault::error("unread", format!("A tensor that is needed cannot be read: {reason}.")))
+            }
+        }
+    }
+
+    /// Reads `region`, which the caller keeps small, into a reusable buffer.
+    pub fn read_buffer(&self, region: &Region) -> Result<scratch::Buffer> {
+        let mut buffer = scratch::buffer(region.elements() as usize * self.dtype.width());
+        self.read(region, &mut buffer)?;
+        Ok(buffer)
+    }
+}
+
+impl Derived {
+    fn read(&self, width: usize, region: &Region, mut out: &mut [u8]) -> Result<()> {
+        let out_strides = row_major_strides(&region.extent);
+        match self {
+            Self::Computed(compute) => compute.read(region, out)?,
+            Self::Window(inner, origin) => {
+                let start = region.start.iter().zip(origin).map(|(start, origin)| start + origin).collect();
+                inner.read(&Region { start, extent: region.extent.clone() }, out)?;
+            }
+            Self::Permuted(inner, axes) => {
+                let mut wanted = region.clone();
+                for (axis, &from) in axes.iter().enumerate() {
+                    (wanted.start[from], wanted.extent[from]) = (region.start[axis], region.extent[axis]);
+                }
+                let strides = row_major_strides(&wanted.extent);
+                let strides: Dims = axes.iter().map(|&from| strides[from]).collect();
+                let data = inner.read_buffer(&wanted)?;
+                gather::copy(&data, out, &gather::axes(&region.extent, &strides, &out_strides), width);
+            }
+            Self::Pieces(pieces) => {
+                for (place, piece) in pieces {
+                    let Some(shared) = place.intersection(region) else { continue };
+                    let wanted = shared.relative_to(&place.start);
+                    if shared == *region {
+                        return piece.read(&wanted, out);
+                    }
+                    let corner = shared.relative_to(&region.start).position_in(&region.extent, 0) as usize;
+                    let axes = gather::axes(&shared.extent, &row_major_strides(&shared.extent), &out_strides);
+                    gather::copy(&piece.read_buffer(&wanted)?, &mut out[corner * width..], &axes, width);
+                }
+            }
+            Self::Flattened(inner) => {
+                let mut position = region.start[0];
+                while !out.is_empty() {
+                    let run = Region::run_at(&inner.shape, position, (out.len() / width) as u64);
+                    let (filled, rest) = out.split_at_mut(run.elements() as usize * width);
+                    inner.read(&run, filled)?;
+                    (position, out) = (position + run.elements(), rest);
+                }
+            }
+        }
+        Ok(())
+    }
+}
