@@ -1,0 +1,130 @@
+//! The settings files of one folder.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::value::Fields;
+use crate::bytes::Folder;
+use crate::fault::{Fault, Result};
+use crate::formats::json;
+use crate::limits;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Json,
+    Text,
+    /// A SentencePiece or tiktoken model.
+    BinaryTokenizer,
+    Code,
+}
+
+impl Format {
+    pub fn of(name: &str) -> Option<Self> {
+        match name {
+            "adapter_config.json" | "added_tokens.json" | "chat_template.json" | "config.json" => Some(Self::Json),
+            "config_sentence_transformers.json" | "modules.json" | "sentence_bert_config.json" => Some(Self::Json),
+            "generation_config.json" | "model_index.json" | "scheduler_config.json" => Some(Self::Json),
+            "preprocessor_config.json" | "processor_config.json" | "video_preprocessor_config.json" => Some(Self::Json),
+            "normalizer.json" | "special_tokens_map.json" | "tekken.json" | "vocab.json" => Some(Self::Json),
+            "tokenizer.json" | "tokenizer_config.json" => Some(Self::Json),
+            "chat_template.jinja" | "merges.txt" | "vocab.txt" => Some(Self::Text),
+            "tokenizer.model" | "spiece.model" | "spm.model" | "tiktoken.model" => Some(Self::BinaryTokenizer),
+            "sentencepiece.model" | "sentencepiece.bpe.model" | "bpe.codes" => Some(Self::BinaryTokenizer),
+            _ if name.ends_with(".spm") || name.ends_with(".tiktoken") => Some(Self::BinaryTokenizer),
+            _ if name.ends_with(".py") => Some(Self::Code),
+            _ => None,
+        }
+    }
+}
+
+pub struct Package {
+    folder: Folder,
+    files: BTreeSet<String>,
+}
+
+/// Reads the same thing from the source and from the export.
+pub fn both<'a, T>(packages: [&'a Package; 2], read: impl Fn(&'a Package) -> Result<T>) -> Result<[T; 2]> {
+    Ok([read(packages[0])?, read(packages[1])?])
+}
+
+impl Package {
+    pub fn open(folder: &Folder) -> Result<Self> {
+        let files = folder.list()?.into_iter().filter(|each| !each.is_folder).map(|each| each.name).collect();
+        Ok(Self { folder: folder.clone(), files })
+    }
+
+    /// A subfolder, which is empty if it does not exist.
+    pub fn component(&self, name: &str) -> Result<Self> {
+        let folder = self.folder.subfolder(name)?;
+        match Self::open(&folder) {
+            Err(fault) if fault.code == "not-found" => Ok(Self { folder, files: BTreeSet::new() }),
+            opened => opened,
+        }
+    }
+
+    /// The subfolders that a diffusers or sentence-transformers index names.
+    pub fn components(&self) -> Result<Vec<String>> {
+        let index = self.object("model_index.json")?.unwrap_or_default();
+        let parts = index.iter().filter(|(_, class)| class[0].is_string()).map(|(name, _)| name.as_str());
+        let modules = self.json("modules.json")?.unwrap_or_default();
+        let modules = modules.as_array().into_iter().flatten().filter_map(|module| module["path"].as_str());
+        Ok(parts.chain(modules).filter(|name| !matches!(*name, "" | ".")).map(str::to_owned).collect())
+    }
+
+    pub fn name(&self) -> String {
+        self.folder.name()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains(name)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(String::as_str)
+    }
+
+    pub fn files_of(&self, format: Format) -> impl Iterator<Item = &str> {
+        self.files().filter(move |name| Format::of(name) == Some(format))
+    }
+
+    pub fn has_settings(&self) -> bool {
+        self.files().filter_map(Format::of).any(|format| format != Format::Code)
+    }
+
+    pub fn bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let read = || self.folder.open(name).and_then(|blob| blob.read_vec(0, blob.len(), limits::DOCUMENT_BYTES));
+        self.has(name).then(read).transpose()
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        self.has(name).then(|| self.folder.open(name)?.read_text()).transpose()
+    }
+
+    pub fn json(&self, name: &str) -> Result<Option<Value>> {
+        self.has(name).then(|| json::read(&*self.folder.open(name)?)).transpose()
+    }
+
+    pub fn object(&self, name: &str) -> Result<Option<Fields>> {
+        match self.json(name)? {
+            None => Ok(None),
+            Some(Value::Object(fields)) => Ok(Some(fields)),
+            Some(_) => Err(self.malformed(name, "it should hold one JSON object")),
+        }
+    }
+
+    pub fn malformed(&self, name: &str, detail: &str) -> Fault {
+        Fault::damaged(&format!("{}/{name}", self.name()), detail)
+    }
+
+    /// Why each file that does not parse does not.
+    pub fn faults(&self) -> Vec<Fault> {
+        let fault = |name| match Format::of(name)? {
+            Format::Json if name == "modules.json" => self.json(name).err(),
+            Format::Json => self.object(name).err(),
+            Format::Text => self.text(name).err(),
+            Format::BinaryTokenizer | Format::Code => None,
+        };
+        self.files().filter_map(fault).collect()
+    }
+}

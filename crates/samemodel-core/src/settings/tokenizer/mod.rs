@@ -1,0 +1,64 @@
+//! The tokenizer, whether it is stored as tokenizer.json or as the older files that went into that one.
+
+mod options;
+mod pipeline;
+mod stored;
+mod vocabulary;
+
+use self::stored::Stored;
+use super::comparison::Comparison;
+use super::document::Document;
+use super::package::{Format, Package, both};
+use crate::fault::Result;
+
+const WHOLE: &str = "tokenizer.json";
+const CONFIG: &str = "tokenizer_config.json";
+const SPECIAL: &str = "special_tokens_map.json";
+const VOCABULARIES: [&str; 3] = [WHOLE, "vocab.json", "vocab.txt"];
+const OTHER_FILES: [&str; 4] = [CONFIG, SPECIAL, "added_tokens.json", "merges.txt"];
+
+pub fn owns(file: &str) -> bool {
+    holds_vocabulary(file) || OTHER_FILES.contains(&file) || file.starts_with("chat_template.")
+}
+
+pub fn is_in(package: &Package) -> bool {
+    package.files().any(|file| holds_vocabulary(file) || OTHER_FILES.contains(&file))
+}
+
+fn holds_vocabulary(file: &str) -> bool {
+    VOCABULARIES.contains(&file) || Format::of(file) == Some(Format::BinaryTokenizer)
+}
+
+pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], configs: &[Option<Document>; 2]) -> Result<()> {
+    if comparison.ignores(&["tokenizer"]) {
+        return Ok(());
+    }
+    let vocabularies = packages.map(|package| package.files().find(|file| holds_vocabulary(file)));
+    match (vocabularies, packages.map(is_in)) {
+        ([Some(file), None] | [None, Some(file)], _) => {
+            comparison.one_sided("tokenizer", file, vocabularies[0].is_some())
+        }
+        (_, [in_source, in_export]) if in_source != in_export => comparison.one_sided("tokenizer", CONFIG, in_source),
+        // A plain copy is the usual case, and parsing a large vocabulary costs far more than reading it.
+        _ if comparison.ignores_nothing() && is_copy(packages)? => {}
+        _ => {
+            let stored = both(packages, Stored::read)?;
+            let options = options::documents(&stored, configs);
+            vocabulary::compare(comparison, packages, &stored);
+            pipeline::compare(comparison, &stored, &options);
+            options::compare(comparison, &stored, options);
+        }
+    }
+    Ok(())
+}
+
+fn is_copy(packages: [&Package; 2]) -> Result<bool> {
+    for file in VOCABULARIES.into_iter().chain(OTHER_FILES) {
+        let [source, export] = both(packages, |package| package.bytes(file))?;
+        if source != export {
+            return Ok(false);
+        }
+    }
+    let [source, export] = packages.map(|package| package.files_of(Format::BinaryTokenizer));
+    Ok(source.eq(export))
+}

@@ -1,0 +1,181 @@
+//! tokenizer_config.json, with the special tokens that special_tokens_map.json used to hold.
+
+use serde_json::Value;
+
+use super::stored::Stored;
+use super::{CONFIG, SPECIAL, pipeline};
+use crate::report::Severity;
+use crate::settings::comparison::Comparison;
+use crate::settings::document::{Document, Unset};
+use crate::settings::table::{MODELS, TOKENIZERS};
+use crate::settings::value::{self, Fields};
+
+const CLASS: &str = "tokenizer_class";
+const EXTRA: &str = "extra_special_tokens";
+/// The class that takes tokenizer.json as it stands.
+const GENERIC: &str = "TokenizersBackend";
+
+/// The options that each side's loader ends up with.
+pub fn documents(stored: &[Stored; 2], configs: &[Option<Document>; 2]) -> [Document; 2] {
+    let named = |side: usize| stored[side].config.get(CLASS)?.as_str().map(current_class);
+    [0, 1].map(|side| {
+        let implied = configs[side].as_ref().and_then(|config| class_of_model(&config.fields));
+        document(&stored[side], named(side).or(implied).or(named(1 - side)))
+    })
+}
+
+pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2], mut options: [Document; 2]) {
+    let classes = options.each_ref().map(|side| side.effective(&[CLASS]).unwrap_or_default());
+    if classes[0] != classes[1] && classes.contains(&GENERIC.into()) {
+        let [source, export] = classes.each_ref().map(value::show);
+        let problem =
+            format!("{CLASS} is {source} in the source and {export} in the export, which reads the same files");
+        comparison.report(Severity::Warning, [CONFIG; 2], &[CLASS], &problem);
+        options.iter_mut().for_each(|side| drop(side.fields.shift_remove(CLASS)));
+    }
+    // Versions differ in which of the special added tokens they list again here.
+    let lists =
+        options.each_ref().map(|side| side.fields.get(EXTRA).and_then(Value::as_array).cloned().unwrap_or_default());
+    let is_special = |side: usize, token: &Value| {
+        lists[side].contains(token)
+            || token
+                .as_str()
+                .and_then(|text| stored[side].added_token(text))
+                .is_some_and(|added| added["special"] == true)
+    };
+    if lists.iter().any(Vec::is_empty) && (0..2).all(|side| lists[side].iter().all(|token| is_special(1 - side, token)))
+    {
+        // A pattern for this key has matched, though the key goes no further.
+        comparison.ignores(&[EXTRA]);
+        options.iter_mut().for_each(|side| side.fields.retain(|key, value| key != EXTRA || !value.is_array()));
+    }
+    comparison.documents(options.each_ref());
+
+    // A special token that the other file overrides is still read by other programs.
+    for file in [CONFIG, SPECIAL] {
+        let tokens = stored.each_ref().map(|side| {
+            let mut fields = normalised(if file == CONFIG { &side.config } else { &side.special });
+            fields.retain(|key, _| key.ends_with("_token"));
+            Document::new(file, fields, |_, _| Unset::Harmless)
+        });
+        comparison.documents(tokens.each_ref());
+    }
+}
+
+fn document(stored: &Stored, class: Option<String>) -> Document {
+    let mut fields = normalised(&stored.config);
+    // As in transformers, the older file counts only where the newer way of listing added tokens is not in use.
+    let is_superseded = stored.added.0.iter().any(|(file, _)| *file == CONFIG);
+    let mut special = if is_superseded { Fields::new() } else { normalised(&stored.special) };
+    special.retain(|key, token| fields.get(key) != Some(token));
+    let origins = special.keys().map(|key| (key.clone(), SPECIAL)).collect();
+    fields.extend(special);
+    let pipeline = stored.pipeline.clone();
+    let mut document =
+        Document::new(CONFIG, fields, move |fields, path| unset(class.as_deref(), pipeline.as_ref(), fields, path));
+    document.origins = origins;
+    document
+}
+
+fn normalised(stored: &Fields) -> Fields {
+    let mut fields = stored.clone();
+    fields.shift_remove("chat_template");
+    // An object here gives further tokens a name each, and is written out at the top as well.
+    for key in [EXTRA, "model_specific_special_tokens"] {
+        if let Some(Value::Object(named)) = fields.get(key).cloned() {
+            fields.shift_remove(key);
+            named.into_iter().for_each(|(name, token)| _ = fields.entry(name).or_insert(token));
+        }
+    }
+    value::rename(&mut fields, "additional_special_tokens", EXTRA);
+    value::rename(&mut fields, "max_len", "model_max_length");
+    fields.values_mut().for_each(reduce_to_text);
+    value::sort_set(&mut fields, EXTRA);
+    if let Some(Value::String(class)) = fields.get_mut(CLASS) {
+        *class = current_class(class);
+    }
+    fields.retain(|key, value| match key.as_str() {
+        // "No limit" is written as 1e30, in several spellings.
+        "model_max_length" => value.as_f64().or_else(|| value.as_str()?.parse().ok()).is_some_and(|limit| limit < 1e18),
+        EXTRA | CLASS | "add_prefix_space" => !value::is_blank(value),
+        _ => true,
+    });
+    fields
+}
+
+/// A token may be written with its flags, which are compared with the added tokens.
+fn reduce_to_text(token: &mut Value) {
+    if let Some(text) = token.get("content") {
+        *token = text.clone();
+    }
+    token.as_array_mut().into_iter().flatten().for_each(reduce_to_text);
+}
+
+fn current_class(name: &str) -> String {
+    match name.trim_end_matches("Fast") {
+        "PreTrainedTokenizer" => GENERIC.to_owned(),
+        name => TOKENIZERS.row(name).and_then(|row| row.class.clone()).unwrap_or_else(|| name.to_owned()),
+    }
+}
+
+fn class_of_model(config: &Fields) -> Option<String> {
+    let by_type = || MODELS.row(config.get("model_type")?.as_str()?)?.class.as_deref();
+    config.get(CLASS).and_then(Value::as_str).or_else(by_type).map(current_class)
+}
+
+fn unset(class: Option<&str>, pipeline: Option<&Fields>, fields: &Fields, path: &[&str]) -> Unset {
+    let by_class = |path: &[&str]| Unset::from_row(class.and_then(|class| TOKENIZERS.row(class)), path);
+    let side = |stage| Some(value::at(pipeline?, &[stage, "direction"])?.as_str()?.to_lowercase().into());
+    match (path, pipeline) {
+        ([CLASS], _) => class.map_or(Unset::Harmless, |class| Unset::Is(class.into())),
+        // transformers 5 leaves these two to the post-processor.
+        ([key @ ("add_bos_token" | "add_eos_token")], Some(pipeline)) => {
+            let name = key.trim_start_matches("add_");
+            let token = match (fields.get(name), by_class(&[name])) {
+                (Some(token), _) => token.clone(),
+                (None, Unset::Is(token)) => token,
+                (None, _) => Value::Null,
+            };
+            Unset::Is(is_added_to_text(pipeline, &token, name == "bos_token").into())
+        }
+        (["padding_side"], _) if let Some(side) = side("padding") => Unset::Is(side),
+        (["truncation_side"], _) => Unset::Is(side("truncation").unwrap_or("right".into())),
+        // Copied from tokenizer.json or from the vocabulary on loading.
+        (
+            [
+                "max_length"
+                | "stride"
+                | "truncation_strategy"
+                | "pad_to_multiple_of"
+                | "pad_token_type_id"
+                | "processor_class"
+                | "vocab_size",
+            ],
+            _,
+        ) => Unset::Harmless,
+        (["model_max_length" | EXTRA | "auto_map", ..], _) => Unset::Matters,
+        _ => by_class(path).or_else(|| match *path {
+            ["padding_side"] => Unset::Is("right".into()),
+            [
+                "clean_up_tokenization_spaces"
+                | "split_special_tokens"
+                | "add_prefix_space"
+                | "add_bos_token"
+                | "add_eos_token"
+                | "do_lower_case",
+            ] => Unset::Is(false.into()),
+            [key] if key.ends_with("_token") => Unset::Matters,
+            _ => Unset::Unknown,
+        }),
+    }
+}
+
+fn is_added_to_text(pipeline: &Fields, token: &Value, at_start: bool) -> bool {
+    let steps = pipeline::steps("post_processor", pipeline.get("post_processor").unwrap_or(&Value::Null));
+    let adds = |step: &Value| match step["single"].as_array() {
+        Some(pieces) => (if at_start { pieces.first() } else { pieces.last() })
+            .is_some_and(|piece| piece["SpecialToken"]["id"] == *token),
+        None => step[if at_start { "cls" } else { "sep" }][0] == *token,
+    };
+    token.is_string() && steps.iter().any(adds)
+}
