@@ -7,6 +7,7 @@ mod glob;
 mod limits;
 mod progress;
 mod report;
+mod settings;
 
 pub use progress::Progress;
 pub use report::{
