@@ -9,6 +9,7 @@ mod measure;
 mod model;
 mod progress;
 mod report;
+mod settings;
 
 pub use progress::Progress;
 pub use report::{
