@@ -1,17 +1,36 @@
 //! Proves that a converted ML model is still the same model, and says what changed when it is not.
+//!
+//! ```
+//! use samemodel_core::{CompareOptions, Verdict, compare};
+//!
+//! let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/quickstart");
+//! let options = CompareOptions::default();
+//! let report = compare(format!("{folder}/checkpoint.pt"), format!("{folder}/model.safetensors"), &options);
+//! assert_eq!(report.verdict, Verdict::Equivalent, "{report}");
+//! ```
+//!
+//! The modules are the stages that docs/architecture.md describes.
 
 mod bytes;
+mod commands;
 mod fault;
 mod formats;
 mod glob;
+mod judge;
 mod limits;
 mod measure;
 mod model;
+mod names;
+mod package;
+mod pairing;
 mod progress;
+mod render;
 mod report;
 mod settings;
 
+pub use commands::{CheckOptions, CompareOptions, InspectOptions, Requirement, check, compare, inspect};
 pub use progress::Progress;
+pub use render::TextOptions;
 pub use report::{
     Cause, Content, Counts, Entry, Finding, Input, Report, Severity, Stats, Status, Step, ValueStats, Verdict,
 };

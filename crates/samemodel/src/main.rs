@@ -1,2 +1,48 @@
 //! The `samemodel` command.
-fn main() {}
+
+mod arguments;
+mod output;
+mod progress_bar;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use samemodel_core::{Progress, Report, check, compare, inspect};
+
+use arguments::{Cli, Command};
+use output::Output;
+
+fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => return output::wrong_call(&error),
+    };
+    // A model may have more shards than the usual soft limit of open files. If this fails, opening says so.
+    rlimit::increase_nofile_limit(1 << 16).ok();
+    match command {
+        Command::Compare { source, export, options, output } => {
+            run("compare", &output, |progress| compare(&source, &export, &options.resolve(progress)))
+        }
+        Command::Check { model, options, output } => {
+            run("check", &output, |progress| check(&model, &options.resolve(progress)))
+        }
+        Command::Inspect { model, options, output } => {
+            run("inspect", &output, |progress| inspect(&model, &options.resolve(progress)))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "samemodel", &mut script);
+            output::print(&script, 0)
+        }
+    }
+}
+
+/// Even a bug ends in a report, so that `--json` always prints one.
+fn run(command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> ExitCode {
+    let report = progress_bar::show_during(|progress| catch_unwind(AssertUnwindSafe(|| job(progress))));
+    output.emit(
+        &report
+            .unwrap_or_else(|_| Report::failure(command, "bug", "samemodel failed on this input. Please report it.")),
+    )
+}

@@ -47,7 +47,7 @@ impl Claim {
     }
 
     fn holds_on(&self, tile: &Region, data: &[&[u8]]) -> bool {
-        let (from, to) = (self.expected.dtype, self.actual.dtype);
+        let to = self.actual.dtype;
         match &self.relation {
             Relation::Agrees(tolerance) => {
                 let comparison = Comparison::new(&self.expected, &self.actual, *tolerance);
@@ -56,7 +56,7 @@ impl Claim {
             Relation::Affine { scale, shift } => {
                 let roundoff = |dtype: Dtype| dtype.float().map_or(0.0, |format| format.unit_roundoff());
                 // The constant was itself rounded, and is here only estimated.
-                let relative = 4.0 * roundoff(to).max(roundoff(from)) + 1e-12;
+                let relative = 3.0 * roundoff(to) + 1e-12;
                 let floor = to.float().map_or(0.0, |format| format.spacing(0.0));
                 self.all(data, |_, expected, actual| {
                     let predicted = expected * scale + shift;

@@ -18,6 +18,15 @@ pub struct Tolerance {
     pub allow_rounding: bool,
 }
 
+impl Tolerance {
+    /// The same values, or the same once rounded to the actual dtype.
+    pub const UP_TO_A_CAST: Self = Self { absolute: 0.0, relative: 0.0, allow_rounding: true };
+
+    pub fn or_a_cast(self) -> Self {
+        Self { allow_rounding: true, ..self }
+    }
+}
+
 /// Two readable tensors of one shape and of comparable dtypes.
 #[derive(Clone, Copy)]
 pub struct Comparison<'a> {
@@ -63,6 +72,7 @@ impl Marks {
 /// Sums over the elements that are finite on both sides.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sums {
+    pub expected: f64,
     pub expected_squared: f64,
     pub actual_squared: f64,
     pub product: f64,
@@ -77,6 +87,7 @@ impl Sums {
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
+        self.expected += other.expected;
         self.expected_squared += other.expected_squared;
         self.actual_squared += other.actual_squared;
         self.product += other.product;
@@ -153,6 +164,7 @@ impl Difference {
             self.sums.expected_squared += source * source + source_imaginary * source_imaginary;
             self.sums.actual_squared += export * export + export_imaginary * export_imaginary;
             self.sums.product += source * export + source_imaginary * export_imaginary;
+            self.sums.expected += source;
             self.sums.error += export - source;
         }
         if same {

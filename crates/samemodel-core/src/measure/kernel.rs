@@ -165,7 +165,7 @@ impl Block {
         tolerance: Tolerance,
     ) -> Option<Difference> {
         let (zero, one) = (f64x4::splat(simd, 0.0), f64x4::splat(simd, 1.0));
-        let [mut expected_squared, mut actual_squared, mut product, mut signed, mut absolute] = [zero; 5];
+        let [mut expected_squared, mut actual_squared, mut product, mut signed, mut absolute, mut total] = [zero; 6];
         let [mut max_absolute, mut max_relative, mut beyond, mut unexplained] = [zero; 4];
         for vector in 0..count.div_ceil(LANES).min(BLOCK / LANES) {
             let load = |values: &[f64; BLOCK]| f64x4::load_array_ref(simd, &values.as_chunks().0[vector]);
@@ -175,6 +175,7 @@ impl Block {
             expected_squared += expected * expected;
             actual_squared += actual * actual;
             product += expected * actual;
+            total += expected;
             signed += error;
             absolute += distance;
             max_absolute = max_absolute.max(distance);
@@ -188,6 +189,7 @@ impl Block {
             }
         }
         let sums = Sums {
+            expected: total.reduce_sum(),
             expected_squared: expected_squared.reduce_sum(),
             actual_squared: actual_squared.reduce_sum(),
             product: product.reduce_sum(),

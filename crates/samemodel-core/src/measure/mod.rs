@@ -2,7 +2,6 @@
 //!
 //! [`Meter`] is the only way in which any other stage learns about values.
 
-mod checksum;
 mod claim;
 mod difference;
 mod kernel;
@@ -14,9 +13,9 @@ mod sweep;
 mod tiling;
 
 pub use claim::{Claim, Relation};
-pub use difference::{Comparison, Difference, Sums, Tolerance};
+pub use difference::{Comparison, Difference, Tolerance};
 pub use print::Print;
-pub use profile::Profile;
+pub use profile::{Profile, Survey};
 
 use crate::bytes::Bytes;
 use crate::fault::Result;
@@ -44,16 +43,19 @@ impl Meter {
 
     /// The print of each tensor's values, first rounded to the dtype beside it.
     pub fn prints(&self, tensors: &[(Tensor, Dtype)]) -> Result<Vec<Print>> {
-        print::measure(tensors, &self.progress)
+        sweep::run(tensors, &self.progress)
     }
 
-    /// Without `moments`, only the counts of zeros, NaNs and infinities are gathered, which is faster.
-    pub fn profiles(&self, tensors: &[&Tensor], moments: bool) -> Result<Vec<Profile>> {
-        profile::measure(tensors, moments, &self.progress)
+    pub fn profiles(&self, surveys: &[Survey]) -> Result<Vec<Profile>> {
+        sweep::run(surveys, &self.progress)
     }
 
     /// The CRC-32 of each blob.
     pub fn checksums(&self, blobs: &[Bytes]) -> Result<Vec<u32>> {
-        checksum::measure(blobs, &self.progress)
+        let as_bits =
+            |blob: &Bytes| Tensor::contiguous("a record", Dtype::Bits8, [blob.len()][..].into(), blob.clone(), 0);
+        let tensors: Vec<_> = blobs.iter().map(as_bits).collect::<Result<_>>()?;
+        let surveys: Vec<_> = tensors.iter().map(|tensor| Survey { tensor, moments: false, checksum: true }).collect();
+        Ok(self.profiles(&surveys)?.iter().map(Profile::checksum).collect())
     }
 }

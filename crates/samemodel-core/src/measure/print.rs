@@ -8,11 +8,9 @@ use std::ops::{Add, Sub};
 use fearless_simd::{Level, dispatch};
 use smallvec::smallvec;
 
-use super::sweep::{self, Job, Operands};
-use crate::fault::Result;
+use super::sweep::{Job, Operands};
 use crate::model::decode::{self, BLOCK};
 use crate::model::{Dtype, Number, Region, Tensor};
-use crate::progress::Progress;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Print(u32, u32);
@@ -97,8 +95,4 @@ impl Job for (Tensor, Dtype) {
     fn merge(total: &mut Print, later: Print) {
         *total = *total + later;
     }
-}
-
-pub(super) fn measure(tensors: &[(Tensor, Dtype)], progress: &Progress) -> Result<Vec<Print>> {
-    sweep::run(tensors, progress)
 }

@@ -3,18 +3,18 @@
 use fearless_simd::{Level, dispatch};
 use smallvec::smallvec;
 
-use super::sweep::{self, Job, Operands};
-use crate::fault::Result;
+use super::sweep::{Job, Operands};
 use crate::model::decode::{self, BLOCK};
 use crate::model::{Dtype, Number, Region, Tensor};
-use crate::progress::Progress;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Profile {
     pub zeros: u64,
     pub nans: u64,
     pub infinities: u64,
     pub moments: Option<Moments>,
+    /// The checksums of neighbouring tiles combine, so one record can use every core.
+    crc: Option<crc32fast::Hasher>,
 }
 
 /// Of the finite values; of the magnitudes of complex ones.
@@ -58,7 +58,14 @@ impl Moments {
 }
 
 impl Profile {
+    pub fn checksum(&self) -> u32 {
+        self.crc.clone().unwrap_or_default().finalize()
+    }
+
     fn merge(&mut self, other: Self) {
+        if let Some(later) = &other.crc {
+            self.crc.get_or_insert_default().combine(later);
+        }
         self.zeros += other.zeros;
         self.nans += other.nans;
         self.infinities += other.infinities;
@@ -72,6 +79,7 @@ impl Profile {
             nans: count(f64::is_nan),
             infinities: count(f64::is_infinite),
             moments: moments.then(|| Moments::of(values.iter().copied().filter(|value| value.is_finite()))).flatten(),
+            crc: None,
         }
     }
 
@@ -88,7 +96,7 @@ impl Profile {
             nans += (magnitude > infinity).into();
             infinities += (magnitude == infinity).into();
         }
-        Self { zeros: zeros.into(), nans: nans.into(), infinities: infinities.into(), moments: None }
+        Self { zeros: zeros.into(), nans: nans.into(), infinities: infinities.into(), ..Self::default() }
     }
 
     #[inline(always)]
@@ -126,9 +134,12 @@ fn real_or_magnitude(number: Number) -> f64 {
     }
 }
 
-struct Survey<'a> {
-    tensor: &'a Tensor,
-    moments: bool,
+/// Zeros, NaNs and infinities are counted in every tensor of floats; the rest on request.
+pub struct Survey<'a> {
+    pub tensor: &'a Tensor,
+    pub moments: bool,
+    /// Of the bytes as read, which for a whole row-major storage are the bytes as stored.
+    pub checksum: bool,
 }
 
 impl Job for Survey<'_> {
@@ -139,15 +150,16 @@ impl Job for Survey<'_> {
     }
 
     fn visit(&self, _: &Region, data: &[&[u8]], total: &mut Profile) {
-        total.merge(dispatch!(Level::new(), _simd => Profile::of_tile(self.tensor.dtype, data[0], self.moments)));
+        let dtype = self.tensor.dtype;
+        if self.checksum {
+            total.crc.get_or_insert_default().update(data[0]);
+        }
+        if self.moments || dtype.component_format().is_some() {
+            total.merge(dispatch!(Level::new(), _simd => Profile::of_tile(dtype, data[0], self.moments)));
+        }
     }
 
     fn merge(total: &mut Profile, later: Profile) {
         total.merge(later);
     }
-}
-
-pub(super) fn measure(tensors: &[&Tensor], moments: bool, progress: &Progress) -> Result<Vec<Profile>> {
-    let surveys: Vec<_> = tensors.iter().map(|tensor| Survey { tensor, moments }).collect();
-    sweep::run(&surveys, progress)
 }

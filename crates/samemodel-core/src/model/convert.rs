@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Compute, Dtype, Region, Tensor};
+use super::{Compute, Dims, Dtype, Region, Tensor};
 use crate::fault::Result;
 
 struct Cast {
@@ -25,7 +25,20 @@ impl Compute for Cast {
     }
 }
 
+struct Zeros;
+
+impl Compute for Zeros {
+    fn read(&self, _: &Region, out: &mut [u8]) -> Result<()> {
+        out.fill(0);
+        Ok(())
+    }
+}
+
 impl Tensor {
+    pub fn zeros(dtype: Dtype, shape: Dims) -> Self {
+        Self::computed(dtype, shape, Zeros)
+    }
+
     /// `None` unless the dtype stays, or a float becomes a float of 16 bits or more.
     pub fn cast(&self, to: Dtype) -> Option<Self> {
         if self.dtype == to {

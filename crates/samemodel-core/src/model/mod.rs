@@ -5,6 +5,7 @@ pub mod decode;
 mod dtype;
 mod float;
 mod gather;
+mod low_rank;
 mod plain;
 mod region;
 pub mod scratch;
@@ -15,11 +16,14 @@ mod view;
 pub use convert::dequantized;
 pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
+pub use low_rank::LowRankUpdate;
 pub use plain::Plain;
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
 pub use sparse::{SparseLayout, densified};
 pub use tensor::{Compute, Tensor};
 pub use view::{Storage, View};
+
+use crate::report::Step;
 
 #[derive(Clone)]
 pub enum Value {
@@ -45,11 +49,37 @@ pub struct Item {
     pub key_start: usize,
     /// Not part of the state proper, such as a module's attribute: compared only if both sides have it.
     pub incidental: bool,
+    pub adjustment: Option<Box<Adjustment>>,
+}
+
+/// Marks an item's tensor as the result of a computed step.
+#[derive(Clone)]
+pub struct Adjustment {
+    pub step: Step,
+    /// The error that another program's rounding of the step may cause in each element, as f64.
+    pub slack: Tensor,
+    /// The tensor before the step, to tell when it was left out.
+    pub original: Tensor,
+}
+
+impl Adjustment {
+    /// For a tensor that the step leaves as it is.
+    pub fn none(step: Step, tensor: &Tensor) -> Self {
+        Self { step, slack: Tensor::zeros(Dtype::F64, tensor.shape().into()), original: tensor.clone() }
+    }
 }
 
 impl Item {
     pub fn new(name: String, value: Value) -> Self {
-        Self { name, value, key_start: 0, incidental: false }
+        Self { name, value, key_start: 0, incidental: false, adjustment: None }
+    }
+
+    pub fn container(&self) -> &str {
+        &self.name[..self.key_start.saturating_sub(1)]
+    }
+
+    pub fn key(&self) -> &str {
+        &self.name[self.key_start..]
     }
 
     pub fn tensor(&self) -> Option<&Tensor> {
@@ -64,13 +94,16 @@ pub struct DeclaredTie {
     pub kept: String,
 }
 
-/// What a package says of its embedding and its output head.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum HeadTie {
-    #[default]
-    Unstated,
-    Tied,
-    Untied,
+/// What a config says of the embedding and the output head.
+#[derive(Clone, Debug)]
+pub struct HeadTie {
+    /// The prefix of the names that the config speaks for.
+    pub scope: String,
+    pub tied: bool,
+    /// False when `tied` is only the default of the model's type.
+    pub explicit: bool,
+    /// The config names an architecture that has an output head.
+    pub expects_head: bool,
 }
 
 #[derive(Clone, Default)]
@@ -78,7 +111,9 @@ pub struct Model {
     /// In the order in which they are stored. Names are unique.
     pub items: Vec<Item>,
     pub declared_ties: Vec<DeclaredTie>,
-    pub head_tie: HeadTie,
+    pub head_ties: Vec<HeadTie>,
+    /// The model is one bare array, named after its file.
+    pub is_unnamed: bool,
 }
 
 impl Model {
@@ -102,6 +137,8 @@ impl Model {
                 tie.kept.insert_str(0, prefix);
             }
         }
+        part.head_ties.iter_mut().for_each(|tie| tie.scope.insert_str(0, prefix));
+        self.head_ties.append(&mut part.head_ties);
         if self.items.is_empty() {
             self.items = part.items;
         } else {

@@ -134,6 +134,13 @@ impl Tensor {
         }
     }
 
+    /// Whether reading the tensor gives its storage's bytes, all of them and unchanged.
+    pub fn is_all_of_its_storage(&self) -> bool {
+        let Recipe::Stored(View { storage, strides, .. }) = &self.recipe else { return false };
+        let is_as_stored = !storage.big_endian && !storage.negated && !storage.conjugated;
+        is_as_stored && *strides == row_major_strides(&self.shape) && self.byte_len() == storage.bytes.len()
+    }
+
     /// Equal exactly for tensors that are the same non-empty view of the same storage.
     pub fn identity(&self) -> Option<Dims> {
         let Recipe::Stored(view) = &self.recipe else { return None };

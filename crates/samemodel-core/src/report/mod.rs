@@ -37,7 +37,7 @@ impl Verdict {
         self as u8
     }
 
-    fn is_pass(self) -> bool {
+    pub(crate) fn is_pass(self) -> bool {
         self.rank() < Self::Error.rank()
     }
 }

@@ -35,6 +35,8 @@ pub struct TieFlag {
     pub tied: bool,
     /// False when `tied` is only the default of the model type.
     pub explicit: bool,
+    /// The config names a decoder with a language-model head.
+    pub expects_head: bool,
 }
 
 /// Every difference in meaning between two packages, leaving out the keys that match a pattern of `ignored`.
@@ -85,7 +87,9 @@ pub fn ties_word_embeddings(folder: &Folder) -> Result<Option<TieFlag>> {
     }
     let stated = config.get(KEY).or_else(|| value::at(&config, &["text_config", KEY])).and_then(Value::as_bool);
     let assumed = || table::MODELS.row(config.get("model_type")?.as_str()?)?.defaults.get(KEY)?.as_bool();
-    Ok(stated.or_else(assumed).map(|tied| TieFlag { tied, explicit: stated.is_some() }))
+    let architecture = config.get("architectures").and_then(|names| names[0].as_str());
+    let expects_head = architecture.is_some_and(|name| name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"));
+    Ok(stated.or_else(assumed).map(|tied| TieFlag { tied, explicit: stated.is_some(), expects_head }))
 }
 
 /// One finding for each settings file that cannot be parsed.

@@ -83,7 +83,7 @@ impl Walker<'_> {
         limits::NAME_BYTES.check(self.rebuilder.file, self.name_bytes)?;
         limits::ENTRIES.check(self.rebuilder.file, self.items.len() as u64)?;
         let Place { key_start, incidental, .. } = self.place;
-        self.items.push(Item { name: self.path.clone(), value, key_start, incidental });
+        self.items.push(Item { name: self.path.clone(), value, key_start, incidental, adjustment: None });
         Ok(())
     }
 

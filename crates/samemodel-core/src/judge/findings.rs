@@ -1,0 +1,120 @@
+//! Outcomes in words: grouped by cause, most telling first, with repeated layers folded.
+
+use itertools::Itertools;
+
+use super::outcome::{Outcome, at_least};
+use crate::names::{self, FOLD_FROM, counted, figure};
+use crate::report::{Cause, Finding, Stats, Status, Step};
+
+pub fn describe(outcomes: &[Outcome]) -> Vec<Finding> {
+    let failed = outcomes
+        .iter()
+        .filter(|outcome| outcome.entry.status >= Status::Different && outcome.entry.status != Status::Ignored);
+    let mut groups = names::group_by(failed, |outcome| {
+        (outcome.entry.status, outcome.entry.cause, names::template(outcome.entry.name()))
+    });
+    groups.sort_by_key(|group| {
+        (group[0].entry.status, group[0].entry.cause.unwrap_or(Cause::FewElements), group[0].entry.cause.is_none())
+    });
+    let lines = groups.iter().flat_map(|group| group.chunks(if group.len() < FOLD_FROM { 1 } else { group.len() }));
+    lines.map(of_group).chain(advice(outcomes)).chain(steps(outcomes)).collect()
+}
+
+fn of_group(group: &[&Outcome]) -> Finding {
+    let (first, entry) = (group[0], &group[0].entry);
+    let folded = || names::fold(group.iter().map(|outcome| outcome.entry.name()));
+    let mut message = match group.len() {
+        1 => format!("{}: {}", entry.name(), first.remark),
+        count if group.iter().all(|outcome| outcome.remark == first.remark) => {
+            format!("{} ({count}): {}", folded(), first.remark)
+        }
+        count => format!("{} ({count}), such as {}: {}", folded(), entry.name(), first.remark),
+    };
+    let has_telling_figures = entry.cause.is_none_or(|cause| cause >= Cause::Unrelated) && first.difference.is_some();
+    if has_telling_figures {
+        message += &figures(&group.iter().filter_map(|outcome| outcome.entry.stats.as_deref()).collect_vec());
+    }
+    let code = entry.cause.map_or_else(|| entry.status.to_string(), |cause| cause.to_string());
+    if entry.status == Status::Unread { Finding::error(&code, message) } else { Finding::different(&code, message) }
+}
+
+/// The worst of each figure.
+fn figures(stats: &[&Stats]) -> String {
+    let worst = |get: fn(&Stats) -> Option<f64>, pick: fn(f64, f64) -> f64| {
+        stats.iter().map(|stats| get(stats)).reduce(|a, b| Some(pick(a?, b?))).flatten()
+    };
+    let errors = [
+        ("max abs", worst(|it| it.max_abs, f64::max)),
+        ("mean abs", worst(|it| it.mean_abs, f64::max)),
+        ("max rel", worst(|it| it.max_rel, f64::max)),
+    ];
+    let errors = errors.into_iter().filter_map(|(label, value)| Some(format!("{label} {}", figure(value?))));
+    let all = errors.chain(worst(|it| it.cosine, f64::min).map(|cosine| format!("cosine {cosine:.6}"))).join(", ");
+    if all.is_empty() { all } else { format!(" ({all})") }
+}
+
+/// What to do next, once for each kind of failure.
+fn advice(outcomes: &[Outcome]) -> Vec<Finding> {
+    let with = |status: Status| outcomes.iter().filter(move |outcome| outcome.entry.status == status);
+    let (rounded, rest): (Vec<_>, Vec<_>) =
+        with(Status::Different).partition(|outcome| outcome.entry.passes_with.as_deref() == Some("--allow-cast"));
+    let mut advice = Vec::new();
+    if !rounded.is_empty() {
+        advice.push(format!(
+            "If the cast was meant, --allow-cast passes the {} correctly rounded.",
+            counted(rounded.len(), "tensor")
+        ));
+    }
+    let is_numeric = |outcome: &&Outcome| {
+        outcome.entry.passes_with.is_some() && outcome.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
+    };
+    if !rest.is_empty() && rest.iter().all(is_numeric) {
+        let differences = || rest.iter().filter_map(|outcome| outcome.difference);
+        let absolute = at_least(differences().map(|it| it.max_absolute).fold(0.0, f64::max));
+        let relative = Some(differences().map(|it| it.max_relative).fold(0.0, f64::max) * (1.0 + 1e-12))
+            .filter(|&relative| relative < 1.0);
+        let relative = relative.map(|relative| format!(" or --rtol {}", at_least(relative))).unwrap_or_default();
+        advice.push(format!("The smallest tolerance that would pass these values is --atol {absolute}{relative}."));
+    }
+    match (with(Status::Missing).next().is_some(), with(Status::Extra).next().is_some()) {
+        (true, true) => advice
+            .push("If names were changed on purpose, pass --rename or --rules; --ignore leaves names out.".to_owned()),
+        (true, false) => {
+            advice.push("If they were left out on purpose, name them with --allow-missing or --ignore.".to_owned())
+        }
+        (false, true) => advice.push("If they were added on purpose, name them with --ignore.".to_owned()),
+        (false, false) => {}
+    }
+    if with(Status::Unread).next().is_some() {
+        advice.push("Save unread tensors as plain ones, or leave them out with --ignore.".to_owned());
+    }
+    advice.into_iter().map(|message| Finding::note("advice", message)).collect()
+}
+
+/// Names each step that a pass rests on.
+fn steps(outcomes: &[Outcome]) -> Vec<Finding> {
+    let passed =
+        || outcomes.iter().filter(|outcome| matches!(outcome.entry.status, Status::Equivalent | Status::Close));
+    let (ties, others): (Vec<_>, Vec<_>) = passed().partition(|outcome| outcome.entry.via.contains(&Step::Tie));
+    let mut notes = Vec::new();
+    let tie = |outcome: &&Outcome| {
+        format!("{} = {}", outcome.entry.source.as_deref().unwrap_or_default(), outcome.entry.name())
+    };
+    if !ties.is_empty() {
+        notes.push(Finding::note(
+            "tie",
+            format!("Tied, and stored once: {}.", names::first_few(&ties.iter().map(tie).collect_vec())),
+        ));
+    }
+    let counts = others.iter().flat_map(|outcome| &outcome.entry.via).counts();
+    let mut taken: Vec<_> = counts.into_iter().sorted().map(|(step, count)| format!("{step} ({count})")).collect();
+    let by_bits = others
+        .iter()
+        .filter(|outcome| outcome.entry.status == Status::Equivalent && outcome.entry.via.is_empty())
+        .count();
+    taken.extend((by_bits > 0).then(|| format!("-0 for 0 or another NaN ({by_bits})")));
+    if !taken.is_empty() {
+        notes.push(Finding::note("steps", format!("Steps from source to export: {}.", taken.join(", "))));
+    }
+    notes
+}

@@ -1,0 +1,39 @@
+//! The sixth stage: gives each pair a status, and each difference a cause and a finding.
+
+mod causes;
+mod checksums;
+mod findings;
+mod origins;
+mod outcome;
+pub mod soundness;
+
+use rayon::prelude::*;
+
+use crate::fault::Result;
+use crate::measure::{Comparison, Meter, Tolerance};
+use crate::model::Model;
+use crate::pairing::Pair;
+use crate::report::{Entry, Finding};
+use outcome::Outcome;
+
+pub struct Judgement {
+    /// One for each pair, in order, except for incidental values that agree.
+    pub entries: Vec<Entry>,
+    pub findings: Vec<Finding>,
+}
+
+/// `source` is searched for the origin of tensors that changed places.
+pub fn judge(pairs: &[Pair], source: &Model, tolerance: Tolerance, meter: &Meter) -> Result<Judgement> {
+    let comparisons: Vec<Option<Comparison>> = pairs.iter().map(|pair| outcome::comparison(pair, tolerance)).collect();
+    let differences = meter.differences(&comparisons.iter().flatten().copied().collect::<Vec<_>>())?;
+    let mut measured = differences.iter();
+    let differences: Vec<_> = comparisons.iter().map(|comparison| comparison.and_then(|_| measured.next())).collect();
+
+    let mut outcomes: Vec<_> =
+        pairs.par_iter().zip(differences).map(|(pair, difference)| Outcome::of(pair, difference, tolerance)).collect();
+    outcomes.retain(|outcome| !outcome.is_unremarkable());
+    causes::explain(&mut outcomes, source, tolerance, meter)?;
+    let mut findings = checksums::of_suspects(&outcomes, meter)?;
+    findings.extend(findings::describe(&outcomes));
+    Ok(Judgement { entries: outcomes.into_iter().map(|outcome| outcome.entry).collect(), findings })
+}

@@ -1,0 +1,194 @@
+//! The status of one pair, from what was measured.
+
+use crate::measure::{Comparison, Difference, Tolerance};
+use crate::model::{Adjustment, Number, Plain, Region, Tensor, Value, unravel};
+use crate::names::figure;
+use crate::pairing::{Pair, Work};
+use crate::report::{Cause, Entry, Stats, Status, Step};
+
+pub struct Outcome<'a> {
+    pub pair: &'a Pair<'a>,
+    pub entry: Entry,
+    pub difference: Option<&'a Difference>,
+    /// What is wrong, in words that follow the name.
+    pub remark: String,
+}
+
+fn tensors<'a>(pair: &'a Pair) -> Option<(&'a Tensor, &'a Tensor)> {
+    let Work::Compare { expected, actual, .. } = &pair.work else { return None };
+    expected.value().tensor().zip(actual.tensor())
+}
+
+fn adjustment<'a>(pair: &'a Pair) -> Option<&'a Adjustment> {
+    let Work::Compare { expected, .. } = &pair.work else { return None };
+    expected.adjustment()
+}
+
+/// What to measure for `pair`, if its tensors can be laid side by side.
+pub fn comparison<'a>(pair: &'a Pair, tolerance: Tolerance) -> Option<Comparison<'a>> {
+    let (expected, actual) = tensors(pair)?;
+    let is_comparable = expected.is_readable()
+        && actual.is_readable()
+        && expected.shape() == actual.shape()
+        && expected.dtype.is_comparable_with(actual.dtype);
+    let slack = adjustment(pair).map(|adjustment| &adjustment.slack);
+    let tolerance = Tolerance { allow_rounding: tolerance.allow_rounding || slack.is_some(), ..tolerance };
+    is_comparable.then_some(Comparison { expected, actual, slack, tolerance })
+}
+
+pub fn describe(value: &Value) -> String {
+    match value {
+        Value::Tensor(tensor) if tensor.is_readable() || tensor.is_absent() => {
+            format!("{} {:?}", tensor.dtype, tensor.shape())
+        }
+        Value::Tensor(_) => "a tensor that cannot be read".to_owned(),
+        Value::Plain(plain) => plain.to_string(),
+    }
+}
+
+/// The shortest figure of three digits that is not below `value`.
+pub fn at_least(value: f64) -> String {
+    let candidates = [1.0, 1.001, 1.002, 1.005, 1.01].map(|factor| format!("{:.2e}", value * factor));
+    let enough = candidates.into_iter().filter_map(|text| text.parse::<f64>().ok()).find(|&rounded| rounded >= value);
+    figure(enough.unwrap_or(value))
+}
+
+impl<'a> Outcome<'a> {
+    pub fn of(pair: &'a Pair<'a>, difference: Option<&'a Difference>, tolerance: Tolerance) -> Self {
+        let sources = pair.sources.iter().map(|&name| name.to_owned());
+        let entry = Entry {
+            source: sources.clone().next(),
+            sources: if pair.sources.len() > 1 { sources.collect() } else { Vec::new() },
+            export: pair.export.map(str::to_owned),
+            status: Status::Different,
+            via: pair.via.clone(),
+            cause: None,
+            stats: None,
+            passes_with: None,
+        };
+        let mut outcome = Self { pair, entry, difference, remark: String::new() };
+        match &pair.work {
+            Work::Ignored => outcome.entry.status = Status::Ignored,
+            Work::Tie => outcome.entry.status = Status::Equivalent,
+            Work::Missing(value) => {
+                outcome.fail(Status::Missing, format!("missing from the export ({})", describe(value)))
+            }
+            Work::Extra(value) => outcome.fail(Status::Extra, format!("only in the export ({})", describe(value))),
+            Work::Misfit(reason) => outcome.fail(Status::Different, format!("its rule does not fit: {reason}")),
+            Work::Compare { expected, actual, .. } => outcome.compare(expected.value(), actual, tolerance),
+        }
+        outcome
+    }
+
+    pub fn tensors(&self) -> Option<(&'a Tensor, &'a Tensor)> {
+        tensors(self.pair)
+    }
+
+    pub fn adjustment(&self) -> Option<&'a Adjustment> {
+        adjustment(self.pair)
+    }
+
+    /// A module's attributes are listed only when they differ.
+    pub fn is_unremarkable(&self) -> bool {
+        matches!(self.pair.work, Work::Compare { incidental: true, actual: Value::Plain(_), .. })
+            && self.entry.status != Status::Different
+    }
+
+    pub fn blame(&mut self, cause: Cause, remark: String) {
+        (self.entry.cause, self.remark) = (Some(cause), remark);
+    }
+
+    fn fail(&mut self, status: Status, remark: String) {
+        (self.entry.status, self.remark) = (status, remark);
+    }
+
+    fn pass(&mut self, is_bit_exact: bool) {
+        self.entry.status =
+            if is_bit_exact && self.entry.via.is_empty() { Status::Identical } else { Status::Equivalent };
+    }
+
+    fn compare(&mut self, expected: &Value, actual: &Value, tolerance: Tolerance) {
+        for (side, value) in [("source", expected), ("export", actual)] {
+            if let Some(reason) = value.tensor().and_then(Tensor::why_unread) {
+                return self.fail(Status::Unread, format!("not compared, because in the {side} {reason}"));
+            }
+        }
+        match (expected, actual, comparison(self.pair, tolerance).zip(self.difference)) {
+            (.., Some((comparison, difference))) => self.compare_tensors(comparison, difference, tolerance),
+            (Value::Plain(ours), Value::Plain(theirs), _) if is_identical(ours, theirs) => self.pass(true),
+            _ => {
+                let difference = number(expected).zip(number(actual)).filter(|_| self.tensors().is_none());
+                let difference = difference.map(|(ours, theirs)| Difference::of_numbers(ours, theirs, tolerance));
+                match difference {
+                    Some(difference) if !difference.values_differ => {
+                        self.entry.via.push(Step::Cast);
+                        self.pass(false);
+                    }
+                    Some(difference) if difference.beyond.count == 0 => self.entry.status = Status::Close,
+                    _ => self.fail(
+                        Status::Different,
+                        format!("{} in the source, {} in the export", describe(expected), describe(actual)),
+                    ),
+                }
+                self.entry.stats =
+                    difference.filter(|it| it.values_differ).map(|difference| stats(&difference, &[], tolerance));
+            }
+        }
+    }
+
+    fn compare_tensors(&mut self, comparison: Comparison, difference: &Difference, given: Tolerance) {
+        let Comparison { expected, actual, tolerance, .. } = comparison;
+        let adjustment = self.adjustment();
+        self.entry.via.extend(adjustment.map(|adjustment| adjustment.step));
+        self.entry.via.extend((expected.encoding != actual.encoding).then_some(Step::Dequantize));
+        self.entry.via.extend((expected.dtype != actual.dtype).then_some(Step::Cast));
+        if !difference.values_differ {
+            return self.pass(!difference.bits_differ);
+        }
+        if !difference.is_partial {
+            self.entry.stats = Some(stats(difference, expected.shape(), tolerance));
+        }
+        if difference.failing(tolerance).count > 0 {
+            let is_inexact = expected.dtype.component_format().and(actual.dtype.component_format()).is_some();
+            if is_inexact && difference.max_absolute.is_finite() && difference.overflowed == 0 {
+                self.entry.passes_with = Some(format!("--atol {}", at_least(difference.max_absolute)));
+            }
+            return self.fail(Status::Different, String::new());
+        }
+        let is_own_rounding = adjustment.is_some()
+            && given.absolute + given.relative == 0.0
+            && !(given.allow_rounding && expected.dtype != actual.dtype);
+        self.entry.status = if is_own_rounding { Status::Equivalent } else { Status::Close };
+    }
+}
+
+fn is_identical(ours: &Plain, theirs: &Plain) -> bool {
+    match (ours, theirs) {
+        (Plain::Number(Number::Real(ours)), Plain::Number(Number::Real(theirs))) => ours.to_bits() == theirs.to_bits(),
+        _ => ours == theirs,
+    }
+}
+
+/// Optimizers have kept their step both as a number and as a tensor without axes.
+fn number(value: &Value) -> Option<Number> {
+    match value {
+        Value::Plain(plain) => plain.number(),
+        Value::Tensor(tensor) if tensor.shape().is_empty() => {
+            tensor.read_buffer(&Region::whole(&[])).ok().map(|bytes| tensor.dtype.number(&bytes))
+        }
+        Value::Tensor(_) => None,
+    }
+}
+
+fn stats(difference: &Difference, shape: &[u64], tolerance: Tolerance) -> Box<Stats> {
+    let (failing, sums) = (difference.failing(tolerance), difference.sums);
+    let finite = |figure: f64| figure.is_finite().then_some(figure);
+    Box::new(Stats {
+        mismatched: failing.count,
+        first_index: (failing.count > 0).then(|| unravel(failing.first, shape).to_vec()),
+        max_abs: finite(difference.max_absolute),
+        mean_abs: finite(sums.absolute_error / shape.iter().product::<u64>() as f64),
+        max_rel: finite(difference.max_relative),
+        cosine: finite(sums.cosine()).filter(|_| difference.non_finite == 0 && difference.max_absolute.is_finite()),
+    })
+}

@@ -1,0 +1,170 @@
+//! What can be wrong with the tensors of one model by itself.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use itertools::Itertools;
+
+use super::checksums::corrupt_records;
+use crate::bytes::Bytes;
+use crate::fault::Result;
+use crate::measure::{Claim, Meter, Profile, Survey, Tolerance};
+use crate::model::{Item, Model, Tensor};
+use crate::names;
+use crate::pairing::{is_training_state, ties};
+use crate::report::Finding;
+
+type Held<'m> = (&'m Item, &'m Tensor);
+
+/// `records` are all the parts of the model's files that carry a checksum.
+pub fn examine(model: &Model, records: &[Bytes], meter: &Meter) -> Result<Vec<Finding>> {
+    let tensors: Vec<Held> = model.items.iter().filter_map(|item| Some((item, item.tensor()?))).collect();
+    let readable: Vec<Held> = tensors.iter().copied().filter(|(_, tensor)| tensor.is_readable()).collect();
+    // Most tensors are a whole record, whose checksum then costs no second read.
+    let surveys: Vec<_> = readable
+        .iter()
+        .map(|&(_, tensor)| Survey { tensor, moments: false, checksum: whole_record(tensor).is_some() })
+        .collect();
+    let profiles = meter.profiles(&surveys)?;
+
+    let mut findings = checksums(&readable, &profiles, records, meter)?;
+    findings.extend(without_values(&tensors));
+    findings.extend(of_values(&readable, &profiles));
+    findings.extend(tie_flags(model, meter)?);
+    let is_wrapped = |(item, _): &&Held| {
+        item.container().is_empty()
+            && names::wrappers(&item.name).any(|it| it != "module" || item.name.starts_with("module."))
+    };
+    findings.extend(about(tensors.iter().filter(is_wrapped).take(1), |name| {
+        Finding::warning("wrapper", format!("Names such as {name} keep a training wrapper, so a loader will not find them. Unwrap the model before saving."))
+    }));
+    Ok(findings)
+}
+
+/// One finding about all of `tensors`, if there are any.
+fn about<'a>(tensors: impl Iterator<Item = &'a Held<'a>>, finding: impl FnOnce(String) -> Finding) -> Option<Finding> {
+    let names: Vec<_> = tensors.map(|(item, _)| item.name.as_str()).collect();
+    (!names.is_empty()).then(|| finding(names::summary(&names)))
+}
+
+fn whole_record(tensor: &Tensor) -> Option<&Bytes> {
+    tensor.storage().filter(|record| record.checksum().is_some() && tensor.is_all_of_its_storage())
+}
+
+fn checksums(readable: &[Held], profiles: &[Profile], records: &[Bytes], meter: &Meter) -> Result<Vec<Finding>> {
+    let address = |record: &Bytes| Arc::as_ptr(record).cast::<()>();
+    let surveyed = readable
+        .iter()
+        .zip(profiles)
+        .filter_map(|((item, tensor), profile)| Some((whole_record(tensor)?, item.name.as_str(), profile.checksum())));
+    let surveyed: Vec<_> = surveyed.collect();
+    let done: HashSet<_> = surveyed.iter().map(|(record, ..)| address(record)).collect();
+    let rest: Vec<_> = records.iter().filter(|record| !done.contains(&address(record))).cloned().collect();
+    let holders: foldhash::HashMap<_, _> = readable
+        .iter()
+        .rev()
+        .filter_map(|(item, tensor)| Some((address(tensor.storage()?), item.name.as_str())))
+        .collect();
+    let name = |record| holders.get(&address(record)).copied().unwrap_or("a record that is no plain tensor");
+    let measured = rest.iter().zip(meter.checksums(&rest)?).map(|(record, found)| (record, name(record), found));
+    Ok(corrupt_records(surveyed.into_iter().chain(measured)))
+}
+
+fn without_values(tensors: &[Held]) -> impl Iterator<Item = Finding> {
+    let state = || tensors.iter().filter(|(item, _)| !item.incidental);
+    let is_placeholder = |(item, tensor): &&Held| tensor.shape() == [0] && names::last_segment(&item.name) == "weight";
+    let unread = tensors.iter().filter(|(_, tensor)| !tensor.is_readable() && !tensor.is_absent());
+    let reason = unread.clone().find_map(|(_, tensor)| tensor.why_unread()).unwrap_or_default();
+    [
+        about(state().filter(|(_, tensor)| tensor.is_absent()), |names| {
+            Finding::broken("meta-tensor", format!("{names}: saved from the meta device, without values. Load the weights before saving."))
+        }),
+        about(state().filter(is_placeholder), |names| {
+            Finding::broken("placeholder", format!("{names}: empty, as DeepSpeed ZeRO-3 leaves a parameter that was not gathered. Gather the weights before saving."))
+        }),
+        about(unread, |names| Finding::error("unread", format!("{names}: not checked, because {reason}."))),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn of_values(readable: &[Held], profiles: &[Profile]) -> impl Iterator<Item = Finding> {
+    let with = |test: fn(&Held, &Profile) -> bool| {
+        readable.iter().zip(profiles).filter(move |(held, profile)| test(held, profile)).map(|(held, _)| held)
+    };
+    // A metric that was never measured is often NaN, and the best loss starts at infinity.
+    fn is_bookkeeping((item, tensor): &Held) -> bool {
+        item.incidental || is_training_state(item) && tensor.shape().is_empty()
+    }
+    let is_zero_matrix = |(item, tensor): &Held, profile: &Profile| {
+        let is_matrix =
+            tensor.shape().iter().filter(|&&length| length > 1).count() >= 2 && tensor.dtype.float().is_some();
+        is_matrix && profile.zeros > 0 && profile.zeros == tensor.elements() && !is_training_state(item)
+    };
+    [
+        about(with(|held, profile| profile.nans > 0 && !is_bookkeeping(held)), |names| {
+            Finding::broken(
+                "nan",
+                format!(
+                    "{names}: holds NaN. Training diverged or a cast overflowed; go back to an earlier checkpoint."
+                ),
+            )
+        }),
+        about(with(|held, profile| profile.infinities > 0 && !is_bookkeeping(held)), |names| {
+            Finding::warning(
+                "infinity",
+                format!("{names}: holds infinity, which is ordinary in a mask and an overflow in a weight."),
+            )
+        }),
+        about(with(is_zero_matrix), |names| {
+            Finding::warning("zeros", format!("{names}: all zeros, as if never trained or never filled in."))
+        }),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for flag in model.head_ties.iter().filter(|flag| flag.explicit) {
+        let of_kind = |is_kind: fn(&str) -> bool| {
+            model.tensors().filter(|(name, _)| name.starts_with(&flag.scope) && is_kind(name)).collect_vec()
+        };
+        let (heads, embeddings) = (of_kind(ties::is_head), of_kind(ties::is_embedding));
+        if let Some(tie) = model
+            .declared_ties
+            .iter()
+            .find(|tie| !flag.tied && ties::is_head(&tie.dropped) && tie.dropped.starts_with(&flag.scope))
+        {
+            let message = format!(
+                "tie_word_embeddings is false, but {} was dropped as tied to {}, so a loader would make it up. Set the flag to true.",
+                tie.dropped, tie.kept
+            );
+            findings.push(Finding::broken("tie-flag", message));
+        } else if let (false, true, [], [(embedding, _), ..]) =
+            (flag.tied, flag.expects_head, &heads[..], &embeddings[..])
+        {
+            let message = format!(
+                "tie_word_embeddings is false, but there is no head beside {embedding}, so a loader would make one up. Set the flag to true, or save the head."
+            );
+            findings.push(Finding::broken("tie-flag", message));
+        }
+        for (head, weights) in heads.into_iter().filter(|_| flag.tied) {
+            let alike = embeddings
+                .iter()
+                .filter(|(_, embedding)| embedding.shape() == weights.shape() && embedding.is_readable());
+            let claims = alike
+                .clone()
+                .map(|(_, embedding)| Claim::agrees((*embedding).clone(), weights.clone(), Tolerance::UP_TO_A_CAST));
+            if let Some((embedding, _)) = alike.clone().next()
+                && !meter.prove(&claims.collect_vec())?.contains(&true)
+            {
+                let message = format!(
+                    "tie_word_embeddings is true, but {head} differs from {embedding}, and a loader may keep only one. Set the flag to false."
+                );
+                findings.push(Finding::broken("tie-flag", message));
+            }
+        }
+    }
+    Ok(findings)
+}

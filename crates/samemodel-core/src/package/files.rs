@@ -1,0 +1,178 @@
+//! What the names of a folder's files say about them.
+
+use itertools::Itertools;
+
+use crate::bytes::Folder;
+use crate::fault::{Fault, Result};
+
+/// In the order in which loaders prefer them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Family {
+    Safetensors,
+    Torch,
+    Numpy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Form {
+    Index,
+    Single,
+    /// Numbered files, and how many there should be.
+    Shards(u32),
+}
+
+const LOADER_STEMS: [&str; 4] = ["model", "pytorch_model", "diffusion_pytorch_model", "adapter_model"];
+const COMMON_VARIANTS: [&str; 6] = ["fp16", "bf16", "fp32", "fp8", "ema", "non_ema"];
+const TRAINING_STEMS: [&str; 12] = [
+    "optimizer",
+    "optim",
+    "scheduler",
+    "lr_scheduler",
+    "scaler",
+    "training_args",
+    "trainer_state",
+    "rng_state",
+    "random_states",
+    "sampler",
+    "custom_checkpoint",
+    "dl_state_dict",
+];
+
+/// Files that together hold one set of weights.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WeightSet {
+    pub stem: String,
+    pub variant: Option<String>,
+    pub family: Family,
+    form: Form,
+    /// For an index, only the index.
+    pub files: Vec<String>,
+}
+
+impl WeightSet {
+    /// The sets among `names`, the one that a loader would pick first.
+    pub fn among<'a>(names: impl Iterator<Item = &'a str>, wanted_variant: Option<&str>) -> Vec<Self> {
+        let mut sets: Vec<Self> = Vec::new();
+        for mut found in names.filter_map(|name| Self::of_file(name, wanted_variant)) {
+            let is_same = |set: &&mut Self| {
+                matches!(found.form, Form::Shards(_)) && set.form == found.form && set.is_kin_of(&found)
+            };
+            match sets.iter_mut().rev().find(is_same) {
+                Some(set) => set.files.append(&mut found.files),
+                None => sets.push(found),
+            }
+        }
+        sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.stem == "adapter_model", set.family, set.form));
+        sets
+    }
+
+    fn of_file(name: &str, wanted_variant: Option<&str>) -> Option<Self> {
+        let mut parts: Vec<&str> = name.strip_suffix(".tar").unwrap_or(name).split('.').collect();
+        let is_index = parts.last() == Some(&"json") && parts.contains(&"index");
+        if is_index {
+            parts.retain(|part| !["json", "index"].contains(part));
+        }
+        let position = parts
+            .iter()
+            .rposition(|part| family_of(part).is_some())
+            .filter(|&at| at > 0 && (is_index || at + 1 == parts.len()))?;
+        let family = family_of(parts.remove(position))?;
+        let mut form = if is_index { Form::Index } else { Form::Single };
+        for part in &mut parts {
+            if let Some((rest, count)) = without_shard_number(part) {
+                (*part, form) = (rest, Form::Shards(count));
+            }
+        }
+        let is_variant = |last: &str| {
+            LOADER_STEMS.contains(&parts[0]) && parts.len() == 2
+                || COMMON_VARIANTS.contains(&last)
+                || Some(last) == wanted_variant
+        };
+        let variant = parts[1..].last().copied().filter(|last| is_variant(last));
+        let stem = parts[..parts.len() - usize::from(variant.is_some())].join(".");
+        (!name.starts_with('.')).then(|| Self {
+            stem,
+            variant: variant.map(str::to_owned),
+            family,
+            form,
+            files: vec![name.to_owned()],
+        })
+    }
+
+    pub fn is_index(&self) -> bool {
+        self.form == Form::Index
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.form != Form::Single
+    }
+
+    pub fn is_kin_of(&self, other: &Self) -> bool {
+        (&self.stem, &self.variant, self.family) == (&other.stem, &other.variant, other.family)
+    }
+
+    pub fn is_what_loaders_seek(&self) -> bool {
+        self.is_index() || LOADER_STEMS.contains(&self.stem.as_str())
+    }
+
+    pub fn is_training_state(&self) -> bool {
+        let stem = self.stem.trim_end_matches(|it: char| it.is_ascii_digit() || it == '_' || it == '-');
+        TRAINING_STEMS.contains(&stem) || stem.ends_with("optim_states")
+    }
+
+    pub fn check_complete(&self, folder: &Folder) -> Result<()> {
+        match self.form {
+            Form::Shards(count) if self.files.len() < count as usize => {
+                let (folder, present) = (folder.name(), self.files.iter().take(4).join(", "));
+                let message = format!(
+                    "{folder} has lost a shard: it holds {} of {count} ({present}). Download or copy the rest.",
+                    self.files.len()
+                );
+                Err(Fault::broken("lost-shard", message))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn family_of(extension: &str) -> Option<Family> {
+    match extension.to_ascii_lowercase().as_str() {
+        "safetensors" | "sft" => Some(Family::Safetensors),
+        "bin" | "pt" | "pth" | "ckpt" | "pkl" | "pt2" => Some(Family::Torch),
+        "npz" | "npy" => Some(Family::Numpy),
+        _ => None,
+    }
+}
+
+/// `model-00001-of-00003` gives `model` and 3.
+fn without_shard_number(part: &str) -> Option<(&str, u32)> {
+    let (front, count) = part.rsplit_once("-of-")?;
+    let (rest, number) = front.rsplit_once('-')?;
+    number.parse::<u32>().ok().and(count.parse().ok()).map(|count| (rest, count))
+}
+
+pub fn stem_of_path(path: &str) -> &str {
+    let name = path.rsplit(['/', '\\']).next().unwrap_or(path);
+    name.rsplit_once('.').map_or(name, |(stem, _)| stem)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_variant_is_known() {
+        for (name, form) in [
+            ("model.fp16.safetensors", Form::Single),
+            ("model.fp16-00001-of-00002.safetensors", Form::Shards(2)),
+            ("model-00001-of-00002.fp16.safetensors", Form::Shards(2)),
+            ("model.safetensors.index.fp16.json", Form::Index),
+            ("model.safetensors.fp16.index.json", Form::Index),
+        ] {
+            let set = WeightSet::of_file(name, None).unwrap();
+            assert_eq!((&*set.stem, set.variant.as_deref(), set.form), ("model", Some("fp16"), form), "{name}");
+        }
+        assert_eq!(WeightSet::of_file("sd-v1.5.ckpt", None).unwrap().variant, None);
+        assert_eq!(WeightSet::of_file("model.safetensors.bak", None), None);
+    }
+}

@@ -1,0 +1,158 @@
+//! From matches of single tensors to rules over layer numbers.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+use rayon::prelude::*;
+use smallvec::SmallVec;
+
+use super::{Loose, Match};
+use crate::names;
+use crate::pairing::rules::{Arrangement, Pattern, Rule};
+
+const PLACEHOLDERS: [&str; 4] = ["{n}", "{m}", "{k}", "{j}"];
+
+type Spans = SmallVec<[Range<usize>; 4]>;
+
+/// A rule in the making.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Draft {
+    /// The sources' patterns, then the exports'.
+    patterns: SmallVec<[String; 2]>,
+    sources: usize,
+    arrangement: Arrangement,
+    /// Placeholders that are a whole segment, as layer numbers are, and those within a word, as in `fc1`.
+    whole: usize,
+    embedded: usize,
+}
+
+/// The rules, and the matches that go against the pattern of the rest.
+pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>, Vec<&'a Match<'m>>) {
+    let options: Vec<_> = matches.par_iter().map(drafts).collect();
+    let mut support: HashMap<&Draft, usize> = HashMap::default();
+    options.iter().flatten().for_each(|draft| *support.entry(draft).or_default() += 1);
+    let best = options
+        .iter()
+        .map(|drafts| drafts.iter().max_by_key(|draft| (support[draft], draft.whole, Reverse(draft.embedded))));
+    let chosen = best.zip(matches).enumerate().filter_map(|(at, (draft, found))| Some((at, draft?, found)));
+    let mut groups = names::group_by(chosen, |(_, draft, _)| *draft);
+    groups.sort_by_key(|group| Reverse((group.len(), group[0].1.whole)));
+
+    let known: HashSet<&str> = exports
+        .iter()
+        .map(|loose| loose.name)
+        .chain(matches.iter().flat_map(|found| found.exports.iter().copied()))
+        .collect();
+    let (mut general, mut accepted, mut outliers): (Vec<(Rule, usize)>, Vec<_>, Vec<_>) = Default::default();
+    for group in groups {
+        let (first, draft, found) = group[0];
+        let Ok(rule) =
+            Rule::parse(&draft.patterns[..draft.sources], &draft.patterns[draft.sources..], draft.arrangement)
+        else {
+            continue;
+        };
+        let overrules = |(earlier, support): &(Rule, usize)| {
+            let Some(bindings) =
+                found.sources.iter().cartesian_product(&earlier.sources).find_map(|(name, pattern)| pattern.bind(name))
+            else {
+                return false;
+            };
+            match earlier.exports.iter().all(|pattern| known.contains(&*pattern.fill(&bindings))) {
+                true => group.len() == 1 || group.len() < *support,
+                false => group.len() == 1 && *support > 1 && is_numbered_alike(&found.sources, &found.exports),
+            }
+        };
+        if general.iter().any(overrules) {
+            outliers.extend(group.iter().map(|(.., found)| *found));
+            continue;
+        }
+        if draft.whole + draft.embedded > 0 && general.len() < 4096 {
+            general.push((rule.clone(), group.len()));
+        }
+        if !rule.is_rename() || rule.sources != rule.exports {
+            accepted.push(((draft.whole + draft.embedded, first), rule));
+        }
+    }
+    // The first rule that fits applies, so the specific ones go first.
+    accepted.sort_by_key(|(order, _)| *order);
+    (merge_siblings(accepted.into_iter().map(|(_, rule)| rule).collect()), outliers)
+}
+
+/// `layers.4` may rightly become `head`, but hardly `blocks.4.qq` or `blocks.5.q`.
+fn is_numbered_alike(sources: &[&str], exports: &[&str]) -> bool {
+    let count = |name: &str| name.split('.').filter(|segment| segment.parse::<u64>().is_ok()).count();
+    count(exports[0]) >= count(sources[0])
+}
+
+fn is_whole_segment(name: &str, span: &Range<usize>) -> bool {
+    (span.start == 0 || name[..span.start].ends_with('.'))
+        && (span.end == name.len() || name[span.end..].starts_with('.'))
+}
+
+/// One draft for each choice of the first source's numbers that all the other names carry too.
+fn drafts(found: &Match) -> Vec<Draft> {
+    let first = found.sources[0];
+    let numbers: Spans = names::number_spans(first).take(PLACEHOLDERS.len()).collect();
+    let draft = |choice: u32| {
+        let chosen: Spans =
+            numbers.iter().enumerate().filter(|(at, _)| choice >> at & 1 == 1).map(|(_, span)| span.clone()).collect();
+        let others = found.sources[1..]
+            .iter()
+            .chain(&found.exports)
+            .map(|name| Some(with_placeholders(name, &align(first, &chosen, name)?)));
+        let patterns = [Some(with_placeholders(first, &chosen))].into_iter().chain(others).collect::<Option<_>>()?;
+        let whole = chosen.iter().filter(|span| is_whole_segment(first, span)).count();
+        Some(Draft {
+            patterns,
+            sources: found.sources.len(),
+            arrangement: found.arrangement,
+            whole,
+            embedded: chosen.len() - whole,
+        })
+    };
+    (0..1 << numbers.len()).filter_map(draft).collect()
+}
+
+/// Where `name` has the chosen numbers of `first`, in their order.
+fn align(first: &str, chosen: &Spans, name: &str) -> Option<Spans> {
+    let mut from = 0;
+    let find = |wanted: &Range<usize>| {
+        let equal =
+            names::number_spans(name).filter(|span| span.start >= from && name[span.clone()] == first[wanted.clone()]);
+        let found = equal.min_by_key(|span| is_whole_segment(name, span) != is_whole_segment(first, wanted))?;
+        from = found.end;
+        Some(found)
+    };
+    chosen.iter().map(find).collect()
+}
+
+fn with_placeholders(name: &str, spans: &Spans) -> String {
+    let (mut pattern, mut copied) = (String::with_capacity(name.len() + 8), 0);
+    for (span, placeholder) in spans.iter().zip(PLACEHOLDERS) {
+        Pattern::escape_into(&mut pattern, &name[copied..span.start]);
+        pattern += placeholder;
+        copied = span.end;
+    }
+    Pattern::escape_into(&mut pattern, &name[copied..]);
+    pattern
+}
+
+/// Renames of `ln.weight` and `ln.bias` become one of `ln.{name}`, when no other rule touches that module.
+fn merge_siblings(rules: Vec<Rule>) -> Vec<Rule> {
+    let parts = |pattern: &Pattern| {
+        pattern.to_string().rsplit_once('.').map(|(parent, last)| (parent.to_owned(), last.to_owned()))
+    };
+    let export_parent = |rule: &Rule| {
+        let ((_, from), (parent, to)) = (parts(&rule.sources[0])?, parts(&rule.exports[0])?);
+        (rule.is_rename() && from == to && !from.contains('{')).then_some(parent)
+    };
+    let merged = |group: &[Rule]| {
+        let export = group.iter().map(export_parent).all_equal_value().ok()?.filter(|_| group.len() > 1)?;
+        let source = parts(&group[0].sources[0])?.0;
+        Rule::parse(&[source + ".{name}"], &[export + ".{name}"], Arrangement::default()).ok()
+    };
+    let groups = names::group_by(rules, |rule| parts(&rule.sources[0]).map(|(parent, _)| parent));
+    groups.into_iter().flat_map(|group| merged(&group).map_or(group, |rule| vec![rule])).collect()
+}

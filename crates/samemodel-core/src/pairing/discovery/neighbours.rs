@@ -1,0 +1,110 @@
+//! Tensors that content cannot tell apart, such as all zeros or all ones, follow their neighbours.
+
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+use smallvec::{SmallVec, smallvec};
+
+use super::Match;
+use super::search::{Lead, Pool};
+use crate::fault::Result;
+use crate::names;
+use crate::pairing::rules::Arrangement;
+
+/// Pairing by likeness of names costs the square of this.
+const LARGEST_GROUP: usize = 64;
+
+fn parent(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(parent, _)| parent)
+}
+
+/// Where a module's weight went, its other tensors go too: under the same last name, or as the only ones left.
+pub fn follow_siblings(pool: &mut Pool) -> Result<()> {
+    let children = [0, 1].map(|side| pool.open(side).into_group_map_by(|&at| parent(pool.sides[side][at].name)));
+    if children.iter().any(|children| children.is_empty()) {
+        return Ok(());
+    }
+    let (mut simple, mut fused) = (Vec::new(), Vec::new());
+    for found in &pool.matches {
+        let siblings = children[0].get(parent(found.sources[0])).filter(|siblings| siblings.len() <= LARGEST_GROUP);
+        for &sibling in siblings.into_iter().flatten() {
+            let last = names::last_segment(pool.sides[0][sibling].name);
+            let counterpart = |side: usize, name: &str| {
+                let candidates = children[side].get(parent(name))?;
+                let same_name = candidates.iter().find(|&&at| names::last_segment(pool.sides[side][at].name) == last);
+                same_name.or(candidates.iter().exactly_one().ok()).copied()
+            };
+            let places = |side, names: &[&str]| {
+                names
+                    .iter()
+                    .map(|name| counterpart(side, name))
+                    .collect::<Option<SmallVec<_>>>()
+                    .filter(|it: &SmallVec<[usize; 1]>| it.iter().all_unique())
+            };
+            if let Some((sources, exports)) = places(0, &found.sources).zip(places(1, &found.exports)) {
+                if sources.len() + exports.len() == 2 { &mut simple } else { &mut fused }
+                    .push(Lead { sources, exports });
+            }
+        }
+    }
+    // Constant parts fit in any order, so the order of the weight's parts stands.
+    for Lead { sources, exports } in fused {
+        let places = [sources, exports];
+        if (0..2).all(|side| places[side].iter().all(|&at| pool.is_open[side][at])) {
+            (0..2).for_each(|side| places[side].iter().for_each(|&at| pool.is_open[side][at] = false));
+            let [sources, exports] =
+                [0, 1].map(|side| places[side].iter().map(|&at| pool.sides[side][at].name).collect());
+            pool.matches.push(Match { sources, exports, arrangement: Arrangement::default() });
+        }
+    }
+    pool.settle(simple)
+}
+
+/// Within each set of equal prints, pairs the names of one layer by how alike they are.
+pub fn pair_lookalikes(pool: &mut Pool, lookalikes: &[[SmallVec<[usize; 1]>; 2]]) -> Result<()> {
+    for depth in [usize::MAX, 1, 0] {
+        let mut leads = Vec::new();
+        for places in lookalikes {
+            let open = (0..2).flat_map(|side| {
+                places[side]
+                    .iter()
+                    .filter(|&&at| pool.is_open[side][at])
+                    .map(|&at| (side, at, pool.sides[side][at].name))
+                    .collect_vec()
+            });
+            for group in names::group_by(open, |(.., name)| layer_numbers(name, depth))
+                .into_iter()
+                .filter(|group| group.len() <= LARGEST_GROUP)
+            {
+                let (sources, exports): (Vec<_>, Vec<_>) = group.into_iter().partition(|(side, ..)| *side == 0);
+                let pairs = itertools::iproduct!(sources.iter().enumerate(), exports.iter().enumerate());
+                let ranked = pairs.sorted_by_cached_key(|((i, source), (j, export))| {
+                    (usize::MAX - likeness(source.2, export.2), i.abs_diff(*j))
+                });
+                let mut taken = HashSet::default();
+                for ((_, source), (_, export)) in ranked {
+                    if !taken.contains(&(0, source.1)) && !taken.contains(&(1, export.1)) {
+                        taken.extend([(0, source.1), (1, export.1)]);
+                        leads.push(Lead { sources: smallvec![source.1], exports: smallvec![export.1] });
+                    }
+                }
+            }
+        }
+        pool.settle(leads)?;
+    }
+    Ok(())
+}
+
+/// The first `depth` segments that are numbers.
+fn layer_numbers(name: &str, depth: usize) -> Vec<&str> {
+    name.split('.').filter(|segment| segment.parse::<u64>().is_ok()).take(depth).collect()
+}
+
+/// Shared pairs of letters, and shared digits, which tell `ln_1` from `ln_2`.
+fn likeness(one: &str, other: &str) -> usize {
+    let features = |name: &str| -> HashMap<[u8; 2], usize> {
+        let digits = name.bytes().filter(u8::is_ascii_digit).map(|digit| [digit, 0]);
+        name.bytes().tuple_windows().map(|(a, b)| [a, b]).chain(digits).counts().into_iter().collect()
+    };
+    let (ours, theirs) = (features(one), features(other));
+    ours.iter().map(|(feature, count)| theirs.get(feature).map_or(0, |theirs| *theirs.min(count))).sum()
+}

@@ -1,0 +1,117 @@
+//! An item as pairing sees it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+use super::Policy;
+use crate::model::{Adjustment, Item, Value};
+use crate::{glob, names};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Source,
+    Export,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Source, Self::Export];
+
+    pub fn other(self) -> Self {
+        Self::BOTH[1 - self as usize]
+    }
+
+    /// This side's value and the other side's, as source then export.
+    pub fn first_then_other<T>(self, ours: T, theirs: T) -> [T; 2] {
+        if self == Self::Source { [ours, theirs] } else { [theirs, ours] }
+    }
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(["source", "export"][*self])
+    }
+}
+
+impl<T> Index<Side> for [T; 2] {
+    type Output = T;
+
+    fn index(&self, side: Side) -> &T {
+        &self[side as usize]
+    }
+}
+
+impl<T> IndexMut<Side> for [T; 2] {
+    fn index_mut(&mut self, side: Side) -> &mut T {
+        &mut self[side as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Required,
+    /// Compared if the other side has it, and otherwise not counted.
+    Optional,
+    /// Weights beside the weight set: they must be accounted for, but their names are of another scope.
+    Beside,
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot<'m> {
+    pub item: &'m Item,
+    /// Relative to the part of the model that is in use.
+    pub name: &'m str,
+    /// The leading part of `name` that is the path of a container.
+    pub container: &'m str,
+    pub role: Role,
+    pub ignored: bool,
+    pub may_be_missing: bool,
+}
+
+impl<'m> Slot<'m> {
+    /// `name` is a tail of the item's name.
+    pub fn new(item: &'m Item, name: &'m str, policy: &Policy) -> Self {
+        let container = item.container().get(item.name.len() - name.len()..).unwrap_or_default();
+        let role = if item.incidental { Role::Optional } else { Role::Required };
+        let slot = Self { item, name, container, role, ignored: false, may_be_missing: false };
+        let ignored = slot.matches(policy.ignore) || slot.matches(policy.rules.ignore());
+        Self { ignored, may_be_missing: slot.matches(policy.allow_missing), ..slot }
+    }
+
+    /// The ways in which a user may write this name.
+    pub fn spellings(&self) -> impl Iterator<Item = Cow<'m, str>> + use<'m> {
+        let (name, path) = (self.name, self.item.name.as_str());
+        [Some(name), (path != name).then_some(path)].into_iter().flatten().flat_map(|name| {
+            let unwrapped = names::unwrapped(name);
+            [Some(name.into()), (unwrapped != name).then_some(unwrapped)].into_iter().flatten()
+        })
+    }
+
+    pub fn matches(&self, patterns: &[String]) -> bool {
+        !patterns.is_empty()
+            && self.spellings().any(|name| patterns.iter().any(|pattern| glob::matches(pattern, &name)))
+    }
+}
+
+/// What an export's value should be.
+pub enum Expected<'m> {
+    AsStored(&'m Item),
+    /// Transposed, split or joined by a rule.
+    Arranged(Box<(Value, Option<Adjustment>)>),
+}
+
+impl Expected<'_> {
+    pub fn value(&self) -> &Value {
+        match self {
+            Self::AsStored(item) => &item.value,
+            Self::Arranged(arranged) => &arranged.0,
+        }
+    }
+
+    pub fn adjustment(&self) -> Option<&Adjustment> {
+        match self {
+            Self::AsStored(item) => item.adjustment.as_deref(),
+            Self::Arranged(arranged) => arranged.1.as_ref(),
+        }
+    }
+}

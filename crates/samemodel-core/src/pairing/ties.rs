@@ -1,0 +1,175 @@
+//! Names that one side dropped because they share their values with another.
+
+use foldhash::HashMap;
+
+use super::matcher::Matcher;
+use super::slot::{Role, Side, Slot};
+use crate::fault::Result;
+use crate::measure::{Claim, Meter, Tolerance};
+use crate::model::{HeadTie, Model};
+use crate::names;
+use crate::report::Finding;
+
+const HEADS: [&str; 10] = [
+    "lm_head",
+    "lm_head.decoder",
+    "predictions.decoder",
+    "embed_out",
+    "proj_out",
+    "vocab_projector",
+    "output_projection",
+    "generator_lm_head",
+    "output",
+    "head",
+];
+const EMBEDDINGS: [&str; 11] = [
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "shared",
+    "embed_in",
+    "tok_embeddings",
+    "embed",
+    "embedding",
+    "embeddings",
+    "token_embedding",
+    "tokens_embed",
+];
+
+fn is_weight_of(modules: &[&str], name: &str) -> bool {
+    let is_module = |module: &str, known: &str| {
+        module.strip_suffix(known).is_some_and(|parent| parent.is_empty() || parent.ends_with('.'))
+    };
+    // `output` and `head` are also used inside layers, which are numbered.
+    let module =
+        name.strip_suffix(".weight").filter(|module| !module.split('.').any(|segment| segment.parse::<u64>().is_ok()));
+    module.is_some_and(|module| modules.iter().any(|known| is_module(module, known)))
+}
+
+pub fn is_head(name: &str) -> bool {
+    is_weight_of(&HEADS, name)
+}
+
+pub fn is_embedding(name: &str) -> bool {
+    is_weight_of(&EMBEDDINGS, name)
+}
+
+/// For each unlinked slot that is accounted for, the name that the other side kept.
+pub type Ties<'m> = HashMap<(Side, usize), &'m str>;
+
+/// A slot that is compared, and its name on the other side.
+#[derive(Clone, Copy)]
+struct Kept<'a, 'm> {
+    slot: &'a Slot<'m>,
+    other: &'a Slot<'m>,
+}
+
+pub fn account<'m>(
+    models: [&Model; 2],
+    matcher: &Matcher<'m>,
+    meter: &Meter,
+    findings: &mut Vec<Finding>,
+) -> Result<Ties<'m>> {
+    let mut ties = Ties::default();
+    for side in Side::BOTH {
+        let is_open = |slot: &Slot| slot.role != Role::Optional && !slot.ignored && slot.item.tensor().is_some();
+        let dropped: Vec<_> = matcher.unlinked(side).filter(|(_, slot)| is_open(slot)).collect();
+        if dropped.is_empty() || matcher.links.is_empty() {
+            continue;
+        }
+        let evidence = Evidence::gather(side, models[side.other()], matcher);
+        for (at, slot) in dropped {
+            if let Some(kept) = evidence.kept_for(slot, meter, findings)? {
+                ties.insert((side, at), kept.other.name);
+            }
+        }
+    }
+    Ok(ties)
+}
+
+/// What speaks for a tie among the names of `side` that the other model lacks.
+struct Evidence<'a, 'm> {
+    side: Side,
+    other: &'a Model,
+    matcher: &'a Matcher<'m>,
+    by_view: HashMap<crate::model::Dims, Vec<Kept<'a, 'm>>>,
+    declared: HashMap<&'a str, Kept<'a, 'm>>,
+    ends: Vec<Kept<'a, 'm>>,
+}
+
+impl<'a, 'm> Evidence<'a, 'm> {
+    fn gather(side: Side, other: &'a Model, matcher: &'a Matcher<'m>) -> Self {
+        let all = matcher.links.iter().flat_map(|link| link.sources.iter().map(|&source| [source, link.export]));
+        let all = all.map(|at| Kept {
+            slot: &matcher.slots[side][at[side]],
+            other: &matcher.slots[side.other()][at[side.other()]],
+        });
+        let kept: Vec<_> = all.filter(|kept| !kept.slot.ignored && !kept.other.ignored).collect();
+        let mut by_view: HashMap<_, Vec<_>> = HashMap::default();
+        for &kept in &kept {
+            if let Some(identity) = kept.slot.item.tensor().and_then(|tensor| tensor.identity()) {
+                by_view.entry(identity).or_default().push(kept);
+            }
+        }
+        let by_other_name: HashMap<_, _> = kept
+            .iter()
+            .filter(|_| !other.declared_ties.is_empty())
+            .map(|kept| (&kept.other.item.name, *kept))
+            .collect();
+        let declared = other
+            .declared_ties
+            .iter()
+            .filter_map(|tie| Some((tie.dropped.as_str(), *by_other_name.get(&tie.kept)?)))
+            .collect();
+        let ends = kept.into_iter().filter(|kept| is_head(kept.slot.name) || is_embedding(kept.slot.name)).collect();
+        Self { side, other, matcher, by_view, declared, ends }
+    }
+
+    /// The other model's flag, if it has one for the component that holds `kept`.
+    fn flag(&self, kept: &Kept) -> Option<&'a HeadTie> {
+        self.other
+            .head_ties
+            .iter()
+            .filter(|tie| kept.other.item.name.starts_with(&tie.scope))
+            .max_by_key(|tie| tie.scope.len())
+    }
+
+    fn kept_for(&self, slot: &Slot, meter: &Meter, findings: &mut Vec<Finding>) -> Result<Option<Kept<'a, 'm>>> {
+        let (name, holder) = (names::unwrapped(slot.name), self.side.other());
+        let joins_the_ends = |kept: &Kept| {
+            is_head(&name) && is_embedding(kept.slot.name) || is_embedding(&name) && is_head(kept.slot.name)
+        };
+        let is_defeated =
+            |kept: &Kept| joins_the_ends(kept) && self.flag(kept).is_some_and(|flag| flag.explicit && !flag.tied);
+        let same_view =
+            slot.item.tensor().and_then(|tensor| self.by_view.get(&tensor.identity()?)).map_or(&[][..], Vec::as_slice);
+        let translations = self.matcher.prefix_changes.iter().filter_map(|change| change.translate(self.side, &name));
+        let declared = [slot.name.to_owned(), name.to_string()]
+            .into_iter()
+            .chain(translations)
+            .find_map(|name| self.declared.get(&*name));
+        let by_flag =
+            self.ends.iter().filter(|kept| joins_the_ends(kept) && self.flag(kept).is_some_and(|flag| flag.tied));
+
+        // A loader follows a declaration, so no other tie can stand in for it.
+        let candidates: Vec<&Kept> =
+            declared.map_or_else(|| same_view.iter().chain(by_flag).collect(), |kept| vec![kept]);
+        for kept in candidates.iter().filter(|kept| !is_defeated(kept)) {
+            let Some((ours, theirs)) = slot.item.tensor().zip(kept.slot.item.tensor()) else { continue };
+            let is_same_view = ours.identity().is_some() && ours.identity() == theirs.identity();
+            if is_same_view
+                || meter.prove(&[Claim::agrees(ours.clone(), theirs.clone(), Tolerance::default())])? == [true]
+            {
+                return Ok(Some(**kept));
+            }
+        }
+        if let Some(kept) = candidates.first().filter(|_| !slot.may_be_missing) {
+            let (side, name, kept_name) = (self.side, slot.name, kept.slot.name);
+            findings.push(Finding::note("tie", match is_defeated(kept) {
+                true => format!("{name} is tied to {kept_name} in the {side}, but the {holder}'s tie_word_embeddings is false, so its loader would make up new values. Set it to true."),
+                false => format!("The {holder} ties {name} to {kept_name}, but in the {side} their values differ. Save both, untied."),
+            }));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,37 @@
+//! The last stage: one report as text or JSON.
+
+mod text;
+mod tree;
+
+use std::borrow::Cow;
+
+pub use text::TextOptions;
+
+use crate::report::Report;
+
+impl Report {
+    /// The report as one JSON object.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a report holds only strings, numbers and lists")
+    }
+}
+
+/// Makes visible whatever could move a cursor, change a colour or reverse the direction of text.
+fn escaped(text: &str) -> Cow<'_, str> {
+    let is_hidden = |it: char| {
+        it.is_control()
+            || matches!(it, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+    };
+    if !text.contains(is_hidden) {
+        return text.into();
+    }
+    text.chars().map(|it| if is_hidden(it) { it.escape_default().to_string() } else { it.to_string() }).collect()
+}
+
+fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog10() / 3).min(4);
+    match power {
+        0 => format!("{bytes} B"),
+        _ => format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), ["k", "M", "G", "T"][power as usize - 1]),
+    }
+}

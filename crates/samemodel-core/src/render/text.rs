@@ -1,0 +1,139 @@
+//! The report for a terminal: what was read, what was found, and the verdict last.
+
+use std::fmt::{self, Display, Write};
+
+use anstyle::{AnsiColor, Style};
+use itertools::Itertools;
+
+use super::{escaped, size, tree};
+use crate::names::{self, counted};
+use crate::report::{Counts, Finding, Input, Report, Severity, Verdict};
+
+/// Findings shown for one code; a proposal's rules are all worth reading, within reason.
+const SHOWN: usize = 8;
+const RULES_SHOWN: usize = 24;
+
+/// How [`Report::to_text`] writes.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct TextOptions {
+    /// Use ANSI colours.
+    pub color: bool,
+    /// Do not cut long lists.
+    pub all: bool,
+}
+
+impl Report {
+    /// The report for a person to read. Control characters from the model are escaped.
+    pub fn to_text(&self, options: TextOptions) -> String {
+        Text { report: self, options }.to_string()
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Text { report: self, options: TextOptions::default() }.fmt(formatter)
+    }
+}
+
+struct Text<'a> {
+    report: &'a Report,
+    options: TextOptions,
+}
+
+impl Display for Text<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let inputs = self.report.inputs.iter().map(|input| self.input(input)).join("");
+        let sections =
+            [inputs, tree::render(&self.report.contents, self.options.all), self.findings()?, self.conclusion()];
+        out.write_str(&sections.iter().filter(|section| !section.is_empty()).join("\n"))
+    }
+}
+
+impl Text<'_> {
+    fn paint(&self, style: Style, text: impl Display) -> String {
+        if self.options.color { format!("{style}{text}{style:#}") } else { text.to_string() }
+    }
+
+    fn input(&self, input: &Input) -> String {
+        let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes)];
+        facts.extend(input.key.iter().map(|key| format!("under {key}")));
+        if input.files != [input.location.as_str()] {
+            let relative = input.files.iter().map(|file| {
+                file.strip_prefix(&input.location).map_or(file.as_str(), |it| it.trim_start_matches(['/', '\\']))
+            });
+            let files: Vec<_> = relative.filter(|file| !file.is_empty()).collect();
+            facts.push(format!("read {}", if self.options.all { files.join(", ") } else { names::summary(&files) }));
+        }
+        let facts = self.paint(Style::new().dimmed(), escaped(&facts.join(" · ")));
+        format!("{:<8} {}  {facts}\n", input.role, self.paint(Style::new().bold(), escaped(&input.location)))
+    }
+
+    fn findings(&self) -> Result<String, fmt::Error> {
+        let mut text = String::new();
+        for group in self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity)) {
+            let most = if group[0].code == "proposed-rule" { RULES_SHOWN } else { SHOWN };
+            let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
+            for Finding { severity, message, .. } in &group[..shown] {
+                let style = match severity {
+                    Severity::Error => AnsiColor::Red.on_default().bold(),
+                    Severity::Warning => AnsiColor::Yellow.on_default().bold(),
+                    Severity::Note => AnsiColor::Cyan.on_default(),
+                };
+                writeln!(text, "{} {}", self.paint(style, format_args!("{severity:<8}")), escaped(message))?;
+            }
+            if shown < group.len() {
+                writeln!(text, "{:<8} … and {} more like these; --all lists them", "", group.len() - shown)?;
+            }
+        }
+        Ok(text)
+    }
+
+    fn conclusion(&self) -> String {
+        let Report { verdict, passed, counts, .. } = self.report;
+        let meaning = match verdict {
+            Verdict::Identical => "same names, dtypes, shapes and bits",
+            Verdict::Equivalent => "the same numbers, after steps that lose nothing",
+            Verdict::Close => "differs only by what was allowed",
+            Verdict::Sound if self.report.command == "inspect" => "read to the end",
+            Verdict::Sound => "no fault found",
+            Verdict::Different => "not the same model",
+            Verdict::Broken => "a model is damaged or contradicts itself",
+            Verdict::Error => "no verdict",
+        };
+        let color = match verdict {
+            _ if *passed => AnsiColor::Green,
+            Verdict::Different | Verdict::Broken => AnsiColor::Red,
+            _ => AnsiColor::Yellow,
+        };
+        let gated = if !passed && verdict.is_pass() { ", but not passed" } else { "" };
+        format!("{}{}: {meaning}{gated}\n", tally(counts), self.paint(color.on_default().bold(), verdict))
+    }
+}
+
+fn tally(counts: &Counts) -> String {
+    let listed = |counts: &[(u64, &str)]| {
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, status)| format!("{count} {status}")).join(", ")
+    };
+    let compared = listed(&[
+        (counts.identical, "identical"),
+        (counts.equivalent, "equivalent"),
+        (counts.close, "close"),
+        (counts.different, "different"),
+    ]);
+    let parts = [
+        counts
+            .tensors
+            .zip(counts.elements)
+            .map(|(tensors, elements)| format!("{}, {}", counted(tensors, "tensor"), counted(elements, "element"))),
+        (counts.compared > 0).then(|| format!("{} compared: {compared}", counts.compared)),
+        Some(listed(&[
+            (counts.missing, "missing"),
+            (counts.extra, "extra"),
+            (counts.ignored, "ignored"),
+            (counts.unread, "unread"),
+        ])),
+    ];
+    let line = parts.into_iter().flatten().filter(|part| !part.is_empty()).join("; ");
+    if line.is_empty() { line } else { line + "\n" }
+}

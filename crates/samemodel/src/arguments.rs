@@ -1,0 +1,176 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
+
+use crate::output::Output;
+
+/// Proves that a converted ML model is still the same model, or says what changed.
+#[derive(Parser)]
+#[command(name = "samemodel", version, max_term_width = 110)]
+#[command(after_help = "Exit status: 0 passed, 1 different or broken, 2 no verdict.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Does the export hold the same weights and settings as the source?
+    Compare {
+        /// The original: a file, a shard index or a folder
+        source: PathBuf,
+        /// What was made from it
+        export: PathBuf,
+        #[command(flatten)]
+        options: Box<CompareArguments>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Is this one model whole and consistent?
+    Check {
+        /// A file, a shard index or a folder
+        model: PathBuf,
+        #[command(flatten)]
+        options: CheckArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// What is in this model?
+    Inspect {
+        /// A file, a shard index or a folder
+        model: PathBuf,
+        #[command(flatten)]
+        options: InspectArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Required {
+    Identical,
+    Equivalent,
+}
+
+#[derive(Args)]
+pub struct CompareArguments {
+    /// Floats pass when |export - source| <= A + R * |source|
+    #[arg(long, value_name = "R", help_heading = "Values")]
+    rtol: Option<f64>,
+    /// The absolute part of the tolerance
+    #[arg(long, value_name = "A", help_heading = "Values")]
+    atol: Option<f64>,
+    /// Pass a float of another dtype that is exactly the source rounded to nearest even
+    #[arg(long, help_heading = "Values")]
+    allow_cast: bool,
+    /// Merge this LoRA adapter into the source first
+    #[arg(long, value_name = "DIR", help_heading = "Values")]
+    adapter: Option<PathBuf>,
+
+    /// Leave these names out on both sides; * spans dots
+    #[arg(long, value_name = "GLOB", help_heading = "Names")]
+    ignore: Vec<String>,
+    /// The export may lack these names; any that it holds is compared
+    #[arg(long, value_name = "GLOB", help_heading = "Names")]
+    allow_missing: Vec<String>,
+    /// Source name to export name; each * carries over
+    #[arg(long, value_name = "OLD=NEW", help_heading = "Names")]
+    rename: Vec<String>,
+    /// TOML rules, or a JSON table of source name to export name
+    #[arg(long, value_name = "FILE", help_heading = "Names")]
+    rules: Option<PathBuf>,
+    /// Save the rules that would explain the unpaired tensors
+    #[arg(long, value_name = "FILE", help_heading = "Names")]
+    write_rules: Option<PathBuf>,
+    /// Use only this part of a nested source
+    #[arg(long, value_name = "PATH", help_heading = "Names")]
+    source_key: Option<String>,
+    /// Use only this part of a nested export
+    #[arg(long, value_name = "PATH", help_heading = "Names")]
+    export_key: Option<String>,
+
+    /// Read model.NAME.safetensors and its kin
+    #[arg(long, value_name = "NAME", help_heading = "Folders")]
+    variant: Option<String>,
+    /// Do not compare configs or tokenizers
+    #[arg(long, help_heading = "Folders")]
+    weights_only: bool,
+    /// Leave this setting out
+    #[arg(long, value_name = "KEY", help_heading = "Folders")]
+    ignore_setting: Vec<String>,
+
+    /// Exit with 1 on a warning
+    #[arg(long, help_heading = "For CI")]
+    strict: bool,
+    /// Exit with 1 on a weaker verdict
+    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
+    require: Option<Required>,
+}
+
+impl CompareArguments {
+    pub fn resolve(self, progress: Progress) -> CompareOptions {
+        let mut options = CompareOptions::default();
+        options.rtol = self.rtol.unwrap_or_default();
+        options.atol = self.atol.unwrap_or_default();
+        options.allow_cast = self.allow_cast;
+        options.adapter = self.adapter;
+        options.ignore = self.ignore;
+        options.allow_missing = self.allow_missing;
+        options.rename = self.rename;
+        options.rules = self.rules;
+        options.write_rules = self.write_rules;
+        options.source_key = self.source_key;
+        options.export_key = self.export_key;
+        options.variant = self.variant;
+        options.weights_only = self.weights_only;
+        options.ignore_setting = self.ignore_setting;
+        options.strict = self.strict;
+        options.require = self.require.map(|required| match required {
+            Required::Identical => Requirement::Identical,
+            Required::Equivalent => Requirement::Equivalent,
+        });
+        options.progress = progress;
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct CheckArguments {
+    /// Read model.NAME.safetensors and its kin
+    #[arg(long, value_name = "NAME")]
+    variant: Option<String>,
+    /// Exit with 1 on a warning
+    #[arg(long)]
+    strict: bool,
+}
+
+impl CheckArguments {
+    pub fn resolve(self, progress: Progress) -> CheckOptions {
+        let mut options = CheckOptions::default();
+        (options.variant, options.strict, options.progress) = (self.variant, self.strict, progress);
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct InspectArguments {
+    /// Read model.NAME.safetensors and its kin
+    #[arg(long, value_name = "NAME")]
+    variant: Option<String>,
+    /// Read every value, for its range, mean and spread
+    #[arg(long)]
+    stats: bool,
+}
+
+impl InspectArguments {
+    pub fn resolve(self, progress: Progress) -> InspectOptions {
+        let mut options = InspectOptions::default();
+        (options.variant, options.stats, options.progress) = (self.variant, self.stats, progress);
+        options
+    }
+}

@@ -1,0 +1,56 @@
+//! Printing a report, and the exit status.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anstream::{AutoStream, ColorChoice};
+use clap::Args;
+use samemodel_core::{Report, TextOptions};
+
+const NO_VERDICT: u8 = 2;
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Do not cut long lists
+    #[arg(long)]
+    all: bool,
+}
+
+impl Output {
+    pub fn emit(&self, report: &Report) -> ExitCode {
+        let mut options = TextOptions::default();
+        (options.all, options.color) = (self.all, AutoStream::choice(&io::stdout()) != ColorChoice::Never);
+        let text = if self.json { report.to_json() + "\n" } else { report.to_text(options) };
+        print(text.as_bytes(), report.exit_code())
+    }
+}
+
+/// A reader that stops early, such as `head`, leaves the status as it is. A pass that could not be written is none.
+pub fn print(text: &[u8], status: u8) -> ExitCode {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            writeln!(io::stderr(), "samemodel: cannot write the report: {error}").ok();
+            if status == 0 { NO_VERDICT } else { status }.into()
+        }
+        _ => status.into(),
+    }
+}
+
+/// With `--json` among the words, even a call that cannot be parsed gets a JSON report.
+pub fn wrong_call(error: &clap::Error) -> ExitCode {
+    let words: Vec<_> = std::env::args_os().skip(1).take_while(|word| word != "--").collect();
+    if error.use_stderr() && words.iter().any(|word| word == "--json") {
+        let command =
+            words.iter().filter_map(|word| word.to_str()).find(|word| !word.starts_with('-')).unwrap_or_default();
+        let message = error.to_string();
+        let report = Report::failure(command, "usage", message.trim().trim_start_matches("error: "));
+        return Output { json: true, ..Output::default() }.emit(&report);
+    }
+    error.print().ok();
+    if error.use_stderr() { NO_VERDICT.into() } else { ExitCode::SUCCESS }
+}
