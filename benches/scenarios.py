@@ -1,0 +1,41 @@
+"""What the benchmark times. To add a scenario, add a row here and, if it needs new files, a recipe in workloads.py."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scenario:
+    line: str
+    """samemodel's arguments, run in the workload folder. `{out}` is a scratch folder."""
+    verdict: str
+    ratio: float | None = None
+    """The target for its time, as a multiple of the floor's, or of `against`'s."""
+    mebibytes: int = 64
+    """The target for its peak memory."""
+    against: str | None = None
+    has_baselines: bool = False
+
+    @property
+    def models(self) -> list[str]:
+        """The files that the floor reads. Each is named after the workload that writes it."""
+        return [word for word in self.line.split() if word.endswith((".pt", ".safetensors"))]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.verdict in ("different", "broken") else 0
+
+
+SCENARIOS = {
+    "exact": Scenario("compare exact.pt exact.safetensors", "identical", 1.15, has_baselines=True),
+    "cast": Scenario("compare cast.pt cast.safetensors --allow-cast", "close", 1.5, has_baselines=True),
+    "drift": Scenario("compare drift.pt drift.safetensors", "different", 3, has_baselines=True),
+    "many": Scenario("compare many.pt many.safetensors", "identical", 15, 256, has_baselines=True),
+    "check-pt": Scenario("check exact.pt", "sound", 2),
+    "check-safetensors": Scenario("check exact.safetensors", "sound", 2),
+    "discover": Scenario("compare exact.pt ported.safetensors --write-rules {out}/rules.toml", "different", 10, 256),
+    "rules": Scenario("compare exact.pt ported.safetensors --rules ported.toml", "equivalent", 4, 256),
+    "renamed": Scenario("compare many.pt renamed.safetensors", "different", 5, 256, against="many"),
+    "huge": Scenario("compare huge.pt huge.safetensors", "identical", 1.15),
+    "strided": Scenario("compare strided.pt strided.safetensors", "identical"),
+    "deflated": Scenario("compare deflated.pt deflated.safetensors", "identical"),
+}

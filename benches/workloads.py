@@ -1,0 +1,133 @@
+"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 22 GB."""
+
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+State = dict[str, torch.Tensor]
+
+WIDTH = 2048
+LAYER = {
+    "q": (WIDTH, WIDTH),
+    "k": (512, WIDTH),
+    "v": (512, WIDTH),
+    "o": (WIDTH, WIDTH),
+    "gate": (8192, WIDTH),
+    "up": (8192, WIDTH),
+    "down": (WIDTH, 8192),
+    "norm": (WIDTH,),
+}
+
+
+def noise(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape).mul_(0.02).to(dtype)
+
+
+def decoder(layers: int, vocabulary: int, dtype: torch.dtype) -> State:
+    blocks = {f"layers.{n}.{part}": shape for n in range(layers) for part, shape in LAYER.items()}
+    shapes = {"embed": (vocabulary, WIDTH)} | blocks
+    return {f"{name}.weight": noise(shape, dtype) for name, shape in shapes.items()}
+
+
+def write_pair(stem: Path, source: State, export: State) -> None:
+    torch.save(source, stem.with_suffix(".pt"))
+    save_file(export, stem.with_suffix(".safetensors"))
+
+
+def exact(stem: Path, folder: Path) -> None:
+    state = decoder(16, 128256, torch.bfloat16)
+    write_pair(stem, state, state)
+
+
+def cast(stem: Path, folder: Path) -> None:
+    state = decoder(4, 32000, torch.float32)
+    write_pair(stem, state, {name: value.bfloat16() for name, value in state.items()})
+
+
+def drift(stem: Path, folder: Path) -> None:
+    state = decoder(4, 32000, torch.bfloat16)
+    write_pair(stem, state, {name: value + 1e-3 * torch.randn_like(value) for name, value in state.items()})
+
+
+def many(stem: Path, folder: Path) -> None:
+    state = {f"layers.{n // 1000}.experts.{n % 1000}.weight": torch.randn(32, 16) for n in range(100_000)}
+    write_pair(stem, state, state)
+
+
+def ported(stem: Path, folder: Path) -> None:
+    """`exact` with every tensor renamed and every matrix transposed, and the rules that say so."""
+
+    def new_name(name: str) -> str:
+        return name.replace("layers.", "blocks.").replace(".weight", "_proj.kernel")
+
+    make(folder, "exact")
+    state = torch.load(folder / "exact.pt", mmap=True)
+    save_file({new_name(name): v.t().contiguous() for name, v in state.items()}, stem.with_suffix(".safetensors"))
+    rules = ["version = 1\n"]
+    for part in ["embed", *LAYER]:
+        name = "embed.weight" if part == "embed" else f"layers.{{n}}.{part}.weight"
+        layout = "" if part == "norm" else "transpose = true\n"
+        rules.append(f'[[rule]]\nsource = "{name}"\nexport = "{new_name(name)}"\n{layout}')
+    stem.with_suffix(".toml").write_text("\n".join(rules))
+
+
+def renamed(stem: Path, folder: Path) -> None:
+    """`many` with every tensor renamed."""
+    make(folder, "many")
+    state = torch.load(folder / "many.pt")
+    export = {name.replace("layers.", "blocks.").replace("experts.", "moe."): v for name, v in state.items()}
+    save_file(export, stem.with_suffix(".safetensors"))
+
+
+def huge(stem: Path, folder: Path) -> None:
+    """One tensor of 4.1 GiB."""
+    state = {"embed.weight": torch.cat([noise((4096, 16384)) for _ in range(33)])}
+    write_pair(stem, state, state)
+
+
+def strided(stem: Path, folder: Path) -> None:
+    """A transposed view of 512 MiB against its row-major copy."""
+    view = noise((16384, 16384)).t()
+    write_pair(stem, {"embed.weight": view}, {"embed.weight": view.contiguous()})
+
+
+def deflated(stem: Path, folder: Path) -> None:
+    """One deflated zip record that holds 256 MiB."""
+    state = {"embed.weight": noise((8192, 16384))}
+    save_file(state, stem.with_suffix(".safetensors"))
+    with tempfile.TemporaryFile(dir=folder) as stored:
+        torch.save(state, stored)
+        packed = zipfile.ZipFile(stem.with_suffix(".pt"), "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+        with zipfile.ZipFile(stored) as plain, packed:
+            for name in plain.namelist():
+                with plain.open(name) as record, packed.open(name, "w") as copy:
+                    shutil.copyfileobj(record, copy)
+
+
+WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
+    recipe.__name__: recipe for recipe in (exact, cast, drift, many, ported, renamed, huge, strided, deflated)
+}
+
+
+def make(folder: Path, name: str) -> None:
+    """Write a workload unless it is there. It is staged, so that an interrupted run leaves no cut-off file."""
+    if any(folder.glob(f"{name}.*")):
+        return
+    print(f"writing the {name} workload", file=sys.stderr)
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        WORKLOADS[name](Path(staging, name), folder)
+        for file in Path(staging).iterdir():
+            file.rename(folder / file.name)
+
+
+if __name__ == "__main__":
+    for workload in sys.argv[2:] or WORKLOADS:
+        make(Path(sys.argv[1]), workload)
