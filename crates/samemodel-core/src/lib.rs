@@ -15,6 +15,9 @@ mod bytes;
 mod commands;
 mod fault;
 mod formats;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod glob;
 mod judge;
 mod limits;

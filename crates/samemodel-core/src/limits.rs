@@ -33,11 +33,15 @@ pub const HEADER_BYTES: Limit = Limit::new(100_000_000, "header bytes");
 pub const DOCUMENT_BYTES: Limit = Limit::new(256 * MIB, "bytes in a JSON or text file");
 pub const PICKLE_OPCODES: Limit = Limit::new(40_000_000, "pickle opcodes");
 pub const PICKLE_TEXT_BYTES: Limit = Limit::new(256 * MIB, "bytes of text in a pickle");
-pub const PICKLE_VISITS: Limit = Limit::new(8_000_000, "values once shared references are expanded");
 pub const NESTING: Limit = Limit::new(100, "levels of nesting");
 pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
 pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values");
 pub const RANK: Limit = Limit::new(64, "dimensions");
+
+/// Shared references let a few opcodes describe a tree of any size.
+pub fn pickle_visits(opcodes: u64) -> Limit {
+    Limit::new((200_000 + 16 * opcodes).min(8_000_000), "values once shared references are expanded")
+}
 
 /// Zero strides, shared references and deflate all let a small file describe endless data.
 pub fn expansion(file_bytes: u64) -> Limit {

@@ -16,7 +16,7 @@ pub use sniff::{Signature, sniff};
 use crate::bytes::Bytes;
 use crate::fault::Result;
 use crate::limits;
-use crate::model::Model;
+use crate::model::{Model, Tensor, Value};
 
 /// What one file holds.
 pub struct Parsed {
@@ -44,6 +44,11 @@ pub fn read(file: &Bytes) -> Result<Parsed> {
     limits::ENTRIES.check(file.name(), model.items.len() as u64)?;
     let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
     limits::expansion(file.len()).check(file.name(), expanded.fold(0, u64::saturating_add))?;
+    for item in &mut model.items {
+        if let Some(unpacked) = item.tensor().and_then(Tensor::unpacked) {
+            item.value = Value::Tensor(unpacked);
+        }
+    }
     make_names_unique(model);
     Ok(parsed)
 }

@@ -34,7 +34,34 @@ impl Compute for Zeros {
     }
 }
 
+/// Two 4-bit elements to a byte along the last axis, the low half first.
+struct Nibbles(Tensor);
+
+impl Compute for Nibbles {
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        let last = region.start.len() - 1;
+        let (start, length) = (region.start[last], region.extent[last]);
+        let mut packed = region.clone();
+        (packed.start[last], packed.extent[last]) = (start / 2, (start + length).div_ceil(2) - start / 2);
+        let bytes = self.0.read_buffer(&packed)?;
+        for (row, bytes) in out.chunks_exact_mut(length as usize).zip(bytes.chunks_exact(packed.extent[last] as usize))
+        {
+            for (element, at) in row.iter_mut().zip(start as usize % 2..) {
+                *element = bytes[at / 2] >> (at % 2 * 4) & 0xf;
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Tensor {
+    /// Pairs of 4-bit floats as single ones, so that they compare with other floats.
+    pub fn unpacked(&self) -> Option<Self> {
+        let mut shape: Dims = self.shape().into();
+        *shape.last_mut().filter(|_| self.dtype == Dtype::F4Pairs && self.is_readable())? *= 2;
+        Some(Self::computed(Dtype::F4, shape, Nibbles(self.clone())))
+    }
+
     pub fn zeros(dtype: Dtype, shape: Dims) -> Self {
         Self::computed(dtype, shape, Zeros)
     }

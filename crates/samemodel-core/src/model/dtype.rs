@@ -61,6 +61,7 @@ dtypes! {
     F8E5m2Uz "f8_e5m2fnuz" 1 Class::Float(FloatFormat::E5M2FNUZ);
     F8E5m3 "f8_e5m3fnu" 1 Class::Float(FloatFormat::E5M3FNU);
     F8E8m0 "f8_e8m0" 1 Class::Float(FloatFormat::E8M0);
+    F4 "f4_e2m1" 1 Class::Float(FloatFormat::E2M1);
     C128 "c128" 16 Class::Complex(FloatFormat::F64);
     C64 "c64" 8 Class::Complex(FloatFormat::F32);
     C32 "c32" 4 Class::Complex(FloatFormat::F16);

@@ -9,6 +9,8 @@ enum Specials {
     AllOnesNan,
     /// No infinity; NaN takes the place of −0.
     NegativeZeroNan,
+    /// Every pattern is a finite number.
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +39,7 @@ impl FloatFormat {
     pub const E5M2: Self = format(5, 2, 15, Specials::Ieee);
     pub const E5M2FNUZ: Self = format(5, 2, 16, Specials::NegativeZeroNan);
     pub const E5M3FNU: Self = format(5, 3, 15, Specials::AllOnesNan);
+    pub const E2M1: Self = format(2, 1, 1, Specials::None);
     pub const E8M0: Self = format(8, 0, 127, Specials::AllOnesNan);
 
     fn magnitude_bits(self) -> u32 {
@@ -79,7 +82,7 @@ impl FloatFormat {
         self.decode(match self.specials {
             Specials::Ieee => all_ones - (1 << self.mantissa_bits),
             Specials::AllOnesNan => all_ones - 1,
-            Specials::NegativeZeroNan => all_ones,
+            Specials::NegativeZeroNan | Specials::None => all_ones,
         })
     }
 
@@ -110,8 +113,8 @@ impl FloatFormat {
         }
         let spacing = self.spacing(value);
         let snapped = to_integer(value / spacing) * spacing;
-        // Finding the largest value is slow, and every format reaches 240.
-        if (snapped.abs() > 240.0 && snapped.abs() > self.largest()) || (snapped < 0.0 && !self.is_signed()) {
+        // Finding the largest value is slow, and every format reaches 6.
+        if (snapped.abs() > 6.0 && snapped.abs() > self.largest()) || (snapped < 0.0 && !self.is_signed()) {
             return f64::INFINITY.copysign(value);
         }
         snapped

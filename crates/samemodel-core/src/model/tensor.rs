@@ -68,7 +68,11 @@ impl Tensor {
     pub fn check_shape(file: &str, name: &str, dtype: Dtype, shape: &[u64]) -> Result<()> {
         limits::RANK.check(file, shape.len() as u64)?;
         match checked_product(shape) {
-            Some(elements) if elements < (1 << 60) / dtype.width() as u64 => Ok(()),
+            Some(elements)
+                if shape.iter().chain([&elements]).all(|&count| count < (1 << 60) / dtype.width() as u64) =>
+            {
+                Ok(())
+            }
             _ => Err(Fault::damaged(file, format_args!("{name} has the impossible shape {shape:?}"))),
         }
     }

@@ -48,6 +48,8 @@ pub struct Instance {
 
 #[derive(Default)]
 pub struct Heap {
+    /// How many opcodes built it.
+    pub opcodes: u64,
     pub(super) nodes: Vec<Node>,
     pub(super) text: String,
     pub(super) tuples: Vec<Object>,

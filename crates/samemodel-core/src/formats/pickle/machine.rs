@@ -22,9 +22,9 @@ pub fn load(input: &mut Cursor) -> Result<(Heap, Object)> {
         memo: Vec::new(),
         inline_bytes: 0,
     };
-    for _ in 0..limits::PICKLE_OPCODES.most {
+    for opcodes in 0..limits::PICKLE_OPCODES.most {
         match machine.input.byte()? {
-            b'.' => return machine.pop().map(|root| (machine.heap, root)),
+            b'.' => return machine.pop().map(|root| (Heap { opcodes, ..machine.heap }, root)),
             opcode => machine.step(opcode)?,
         }
     }

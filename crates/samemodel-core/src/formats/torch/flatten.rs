@@ -89,7 +89,7 @@ impl Walker<'_> {
 
     fn count_visits(&mut self, count: usize) -> Result<()> {
         self.visits += count as u64;
-        limits::PICKLE_VISITS.check(self.rebuilder.file, self.visits)
+        limits::pickle_visits(self.heap.opcodes).check(self.rebuilder.file, self.visits)
     }
 
     /// [`Heap::mapping`], with its cost counted.
