@@ -121,7 +121,7 @@ def malformed_index():
     assert "weight_map" in path.read_text().splitlines()[4]
     write_json(f"no-map/{INDEX}", {"metadata": {}})
     yield refused("compare a.pt syntax", INDEX, r"line 5\b|:5\b")
-    yield refused("compare a.pt no-map", "weight_map")
+    yield refused("compare a.pt no-map", INDEX)
 
 
 @case
