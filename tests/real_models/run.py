@@ -23,6 +23,8 @@ Observation = tuple[str, object, object]
 
 # The published file holds each layer's causal mask, which transformers no longer saves.
 IGNORE_MASKS = ("--ignore", "h.*.attn.bias")
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
 T5_UNUSED_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 MOST_RULES_FOR_THE_PORT = 16
 
@@ -31,8 +33,8 @@ FAMILIES = {
     GPT2: "AutoTokenizer",
     T5: "AutoTokenizer",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoTokenizer",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoTokenizer",
-    "openai/whisper-tiny": "AutoProcessor",
+    SMOLLM: "AutoTokenizer",
+    WHISPER: "AutoProcessor",
 }
 PUBLISHED = [
     *FAMILIES,
@@ -114,8 +116,13 @@ def sound(trial: Trial) -> Iterator[Observation]:
 
 
 def saved_again(trial: Trial) -> Iterator[Observation]:
-    # What transformers drops on loading is a true difference in the weights, so it is left out by name.
-    dropped = {GPT2: IGNORE_MASKS, T5: ("--ignore", T5_UNUSED_BIAS)}
+    # What transformers drops on loading is a true difference, so it is left out by name.
+    dropped = {
+        GPT2: IGNORE_MASKS,
+        T5: ("--ignore", T5_UNUSED_BIAS),
+        SMOLLM: ("--ignore-setting", "pre_tokenizer"),  # The stage that splits digits.
+        WHISPER: ("--ignore-setting", "normalizer.json"),
+    }
     for repo, processor in FAMILIES.items():
         again = prepare.saved_again(trial.work, repo, processor)
         report = trial.report("compare", published(repo), again, *dropped.get(repo, ()))
