@@ -37,6 +37,8 @@ pub const NESTING: Limit = Limit::new(100, "levels of nesting");
 pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
 pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values");
 pub const RANK: Limit = Limit::new(64, "dimensions");
+pub const HUB_ANSWER_BYTES: Limit = Limit::new(64 * MIB, "bytes in one answer of the Hub's API");
+pub const HUB_PAGES: Limit = Limit::new(2000, "pages in a listing");
 
 /// Shared references let a few opcodes describe a tree of any size.
 pub fn pickle_visits(opcodes: u64) -> Limit {

@@ -13,6 +13,16 @@ pub trait Store: Send + Sync {
 
     /// How the user would write `path`.
     fn describe(&self, path: &str) -> String;
+
+    /// Whether opening and reading its files means waiting on a network.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// The commit to which the store is pinned.
+    fn commit(&self) -> Option<&str> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +44,14 @@ impl Folder {
 
     pub fn name(&self) -> String {
         self.store.describe(&self.path)
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.store.is_remote()
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.store.commit()
     }
 
     /// Files and subfolders, sorted by name.

@@ -1,13 +1,14 @@
 //! Random access to a deflate stream in flat memory, by keeping paused inflaters.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush};
 
-use super::{Blob, Bytes};
+use super::{Blob, Bytes, Derivation, Provenance, Wants};
 use crate::fault::{Fault, Result};
 
 const STEP_BYTES: u64 = 64 << 10;
@@ -99,6 +100,16 @@ impl Blob for Inflated {
 
     fn len(&self) -> u64 {
         self.len
+    }
+
+    /// Where a part lies in the stream is unknown, so parts are left to the cache's read-ahead.
+    fn announce(&self, range: Range<u64>, wants: &mut Wants) {
+        let is_whole = range == (0..self.len);
+        self.deflated.announce(0..if is_whole { self.deflated.len() } else { 0 }, wants);
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        Some(self.deflated.provenance()?.then(Derivation::Inflated))
     }
 
     /// A zip record's checksum is of its inflated bytes.

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use rawzip::ReaderAt;
 
-use super::{Blob, Bytes, Folder, Listed, Place, Store};
+use super::{Blob, Bytes, Folder, Listed, Place, Provenance, Store};
 use crate::fault::{Fault, Result};
 
 pub fn locate(path: &Path) -> Result<Place> {
@@ -20,7 +20,11 @@ pub fn locate(path: &Path) -> Result<Place> {
 }
 
 pub fn open(path: &Path) -> Result<Bytes> {
-    let name = path.display().to_string();
+    open_as(path, path.display().to_string(), None)
+}
+
+/// Opens a copy of a file that the user knows by another name.
+pub fn open_as(path: &Path, name: String, provenance: Option<Provenance>) -> Result<Bytes> {
     let failed = |error| Fault::io(&name, &error);
     // Asked before opening, because opening a pipe blocks.
     if !fs::metadata(path).map_err(failed)?.is_file() {
@@ -29,7 +33,7 @@ pub fn open(path: &Path) -> Result<Bytes> {
     let file = File::open(path).map_err(failed)?;
     let stamp = Stamp::of(&file).map_err(failed)?;
     let reader = file.into();
-    Ok(Arc::new(LocalFile { name, path: path.to_owned(), reader, stamp }))
+    Ok(Arc::new(LocalFile { name, path: path.to_owned(), reader, stamp, provenance }))
 }
 
 struct Disk(PathBuf);
@@ -82,6 +86,7 @@ struct LocalFile {
     /// Positioned reads on every platform.
     reader: rawzip::FileReader,
     stamp: Stamp,
+    provenance: Option<Provenance>,
 }
 
 impl LocalFile {
@@ -106,6 +111,10 @@ impl Blob for LocalFile {
             io::ErrorKind::UnexpectedEof => self.changed("shrank"),
             _ => Fault::io(&self.name, &error),
         })
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        self.provenance.clone()
     }
 
     fn confirm_unchanged(&self) -> Result<()> {

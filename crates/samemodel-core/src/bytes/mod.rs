@@ -2,16 +2,26 @@
 
 mod cursor;
 mod folder;
+mod http;
+mod hub;
 mod inflate;
 mod local;
+mod locator;
+mod provenance;
+mod remote;
 mod slice;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 pub use cursor::Cursor;
 pub use folder::{Folder, Listed, Store};
+pub use hub::{HubFile, PullRequest, Snapshot};
 pub use inflate::Inflated;
+pub use locator::Locator;
+pub use provenance::{Derivation, Provenance};
+pub use remote::{Wants, with_threads_for};
 pub use slice::{Memory, Slice};
 
 use crate::fault::{Fault, Result};
@@ -26,6 +36,13 @@ pub trait Blob: Send + Sync {
 
     /// Fills `buffer` whole, or fails.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// Says that `range` is about to be read. Only speed depends on it, and only behind a network.
+    fn announce(&self, _range: Range<u64>, _wants: &mut Wants) {}
+
+    fn provenance(&self) -> Option<Provenance> {
+        None
+    }
 
     /// The CRC-32 that was stored with the bytes, if any.
     fn checksum(&self) -> Option<u32> {
@@ -83,8 +100,11 @@ pub enum Place {
     File(Bytes, Folder),
 }
 
-pub fn locate(location: &Path) -> Result<Place> {
-    local::locate(location)
+impl Place {
+    pub fn folder(&self) -> &Folder {
+        let (Self::Folder(folder) | Self::File(_, folder)) = self;
+        folder
+    }
 }
 
 /// Opens a file that the user named in an option.

@@ -1,8 +1,9 @@
 //! Blobs that are part of another, or already in memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Blob, Bytes};
+use super::{Blob, Bytes, Derivation, Provenance, Wants};
 use crate::fault::Result;
 
 pub struct Slice {
@@ -30,6 +31,14 @@ impl Blob for Slice {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
         self.whole.read_at(self.start + offset, buffer)
+    }
+
+    fn announce(&self, range: Range<u64>, wants: &mut Wants) {
+        self.whole.announce(self.start + range.start..self.start + range.end, wants);
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        Some(self.whole.provenance()?.then(Derivation::From(self.start)))
     }
 }
 

@@ -1,16 +1,19 @@
 //! Zip archives as named blobs.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use rawzip::{CompressionMethod, ReaderAt, ZipLocator};
 
-use crate::bytes::{Blob, Bytes, Inflated};
+use crate::bytes::{Blob, Bytes, Derivation, Inflated, Provenance, Wants};
 use crate::fault::{Fault, Result};
 use crate::limits;
 
 const LOCAL_HEADER_BYTES: usize = 30;
+/// A generous guess at a local header with its name and padding.
+const USUAL_HEADER_BYTES: u64 = 512;
 const DIRECTORY_BUFFER_BYTES: usize = 256 << 10;
 /// No deflate stream inflates to more than this many times its size.
 const MOST_INFLATION: u64 = 1032;
@@ -167,6 +170,22 @@ impl Blob for Record {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
         self.file.read_at(self.start()? + offset, buffer)
+    }
+
+    fn announce(&self, range: Range<u64>, wants: &mut Wants) {
+        let (earliest, latest) = match self.start.get() {
+            Some(&start) => (start, start),
+            None => {
+                let fixed_end = self.header + LOCAL_HEADER_BYTES as u64;
+                self.file.announce(self.header..fixed_end, wants);
+                (fixed_end, self.header + USUAL_HEADER_BYTES)
+            }
+        };
+        self.file.announce(earliest + range.start..latest + range.end, wants);
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        Some(self.file.provenance()?.then(Derivation::Record(self.header)))
     }
 
     /// PyTorch writes 0 when checksums are switched off.

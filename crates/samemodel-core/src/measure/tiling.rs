@@ -28,8 +28,12 @@ impl Tiling {
         } else {
             let long_axes =
                 |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
-            let orders: SmallVec<[SmallVec<[usize; 4]>; 3]> = tensors.iter().map(long_axes).collect();
+            let mut orders: SmallVec<[SmallVec<[usize; 4]>; 3]> = tensors.iter().map(long_axes).collect();
             let is_row_major = orders.iter().all(|order| order.iter().rev().is_sorted());
+            // Short runs cost a disk far less than a network, so remote tensors alone decide.
+            if !is_row_major && tensors.iter().any(|tensor| tensor.is_remote()) {
+                orders = tensors.iter().filter(|tensor| tensor.is_remote()).map(long_axes).collect();
+            }
             grow(&shape, &orders, if is_row_major { STREAMING_BYTES } else { CROSSING_BYTES } / width)
         };
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();

@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Compute, Dims, Dtype, Region, Tensor};
+use crate::bytes::Wants;
 use crate::fault::Result;
 
 struct Cast {
@@ -11,6 +12,10 @@ struct Cast {
 }
 
 impl Compute for Cast {
+    fn announce(&self, region: &Region, wants: &mut Wants) {
+        self.inner.announce(region, wants);
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let values = self.inner.read_f64(region)?;
         for (element, value) in out.chunks_exact_mut(self.to.width()).zip(values) {
@@ -103,6 +108,10 @@ pub fn dequantized(integers: Tensor, scales: Tensor, zeros: Tensor, axis: Option
 }
 
 impl Compute for Dequantize {
+    fn announce(&self, region: &Region, wants: &mut Wants) {
+        self.integers.announce(region, wants);
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let mut channels = Region::whole(&[1]);
         let mut run = region.elements() as usize;

@@ -66,6 +66,20 @@ impl Region {
         Self { start, extent: self.extent.clone() }
     }
 
+    pub fn moved_by(&self, steps: &[u64]) -> Self {
+        let start = self.start.iter().zip(steps).map(|(start, step)| start + step).collect();
+        Self { start, extent: self.extent.clone() }
+    }
+
+    /// The same box in a tensor whose axis `axes[i]` is this one's axis `i`.
+    pub fn before_permuting(&self, axes: &[usize]) -> Self {
+        let mut before = self.clone();
+        for (axis, &from) in axes.iter().enumerate() {
+            (before.start[from], before.extent[from]) = (self.start[axis], self.extent[axis]);
+        }
+        before
+    }
+
     /// The largest box of `shape` that starts at row-major `position` and covers at most `count` positions in a row.
     pub fn run_at(shape: &[u64], position: u64, count: u64) -> Self {
         let mut run = Self { start: unravel(position, shape), extent: smallvec![1; shape.len()] };

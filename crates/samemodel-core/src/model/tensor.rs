@@ -1,11 +1,13 @@
 //! A tensor: a dtype, a shape and a recipe for its elements.
 
+mod foresight;
+
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::{Dims, Dtype, Region, Storage, View, checked_product, gather, row_major_strides, scratch};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, Wants};
 use crate::fault::{Fault, Result};
 use crate::limits;
 
@@ -13,6 +15,9 @@ use crate::limits;
 pub trait Compute: Send + Sync {
     /// Writes `region` to `out` in row-major order.
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()>;
+
+    /// Announces the parts of other tensors that `read` would take. Without it, remote tensors are read more slowly.
+    fn announce(&self, _region: &Region, _wants: &mut Wants) {}
 }
 
 #[derive(Clone)]
@@ -271,15 +276,9 @@ impl Derived {
         let out_strides = row_major_strides(&region.extent);
         match self {
             Self::Computed(compute) => compute.read(region, out)?,
-            Self::Window(inner, origin) => {
-                let start = region.start.iter().zip(origin).map(|(start, origin)| start + origin).collect();
-                inner.read(&Region { start, extent: region.extent.clone() }, out)?;
-            }
+            Self::Window(inner, origin) => inner.read(&region.moved_by(origin), out)?,
             Self::Permuted(inner, axes) => {
-                let mut wanted = region.clone();
-                for (axis, &from) in axes.iter().enumerate() {
-                    (wanted.start[from], wanted.extent[from]) = (region.start[axis], region.extent[axis]);
-                }
+                let wanted = region.before_permuting(axes);
                 let strides = row_major_strides(&wanted.extent);
                 let strides: Dims = axes.iter().map(|&from| strides[from]).collect();
                 let data = inner.read_buffer(&wanted)?;

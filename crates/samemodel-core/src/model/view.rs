@@ -7,12 +7,14 @@ use smallvec::{SmallVec, smallvec};
 
 use super::gather::{self, Axis};
 use super::{Class, Dims, Dtype, Region, row_major_strides, scratch};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, Wants};
 use crate::fault::Result;
 
 /// Reading through a gap this small costs less than another system call.
 const SMALL_GAP_BYTES: u64 = 1024;
 const SPAN_BYTES: u64 = 256 << 10;
+/// Over a network, a gap must be this wide before a request for each row pays.
+const WIDE_GAP_BYTES: u64 = 1 << 20;
 
 /// Stored elements, and what must be done to each on the way out.
 #[derive(Clone)]
@@ -92,6 +94,33 @@ impl View {
     pub(super) fn offset_of(&self, index: &[u64], dtype: Dtype) -> u64 {
         self.offset
             + index.iter().zip(&self.strides).map(|(at, stride)| at * stride).sum::<u64>() * dtype.width() as u64
+    }
+
+    /// Whether the two are known, without reading, to give the same elements for the same shape and dtype.
+    pub(super) fn is_copy_of(&self, other: &Self) -> bool {
+        let layout =
+            |view: &Self| (view.offset, view.storage.big_endian, view.storage.negated, view.storage.conjugated);
+        self.storage.bytes.provenance().is_some_and(|ours| Some(ours) == other.storage.bytes.provenance())
+            && layout(self) == layout(other)
+            && self.strides == other.strides
+    }
+
+    /// Announces all that lies between the first and last element of `region`, but for very wide gaps.
+    pub(super) fn announce(&self, dtype: Dtype, region: &Region, wants: &mut Wants) {
+        let runs = region.extent.iter().zip(&self.strides).map(|(&extent, &stride)| Run { extent, stride });
+        let mut runs: SmallVec<[Run; 4]> = runs.filter(|run| run.extent > 1).collect();
+        runs.sort_by_key(|run| Reverse(run.stride));
+        self.announce_runs(self.offset_of(&region.start, dtype), &runs, dtype.width() as u64, wants);
+    }
+
+    fn announce_runs(&self, offset: u64, runs: &[Run], width: u64, wants: &mut Wants) {
+        match runs {
+            [outer, inner @ ..] if outer.stride.saturating_sub(span(inner)) * width > WIDE_GAP_BYTES => {
+                (0..outer.extent)
+                    .for_each(|row| self.announce_runs(offset + row * outer.stride * width, inner, width, wants));
+            }
+            _ => self.storage.bytes.announce(offset..offset + span(runs) * width, wants),
+        }
     }
 
     pub(super) fn read(&self, dtype: Dtype, region: &Region, out: &mut [u8]) -> Result<()> {

@@ -1,11 +1,12 @@
 //! The format before PyTorch 1.6: five pickles, then each storage behind its count.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
 use super::storage::{StorageId, Storages};
-use crate::bytes::{Blob, Bytes, Cursor, Slice};
+use crate::bytes::{Blob, Bytes, Cursor, Derivation, Provenance, Slice, Wants};
 use crate::fault::{Fault, Result};
 use crate::formats::pickle::{self, Heap, Node, Object};
 
@@ -78,5 +79,16 @@ impl Blob for Counted {
             self.confirmed.get_or_init(|| ());
         }
         self.stored.read_at(COUNT_BYTES + offset, buffer)
+    }
+
+    fn announce(&self, range: Range<u64>, wants: &mut Wants) {
+        if self.confirmed.get().is_none() {
+            self.stored.announce(0..COUNT_BYTES, wants);
+        }
+        self.stored.announce(COUNT_BYTES + range.start..COUNT_BYTES + range.end, wants);
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        Some(self.stored.provenance()?.then(Derivation::From(COUNT_BYTES)))
     }
 }

@@ -1,0 +1,107 @@
+//! The files of one commit, as a store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::{Repository, cache};
+use crate::bytes::http::HttpFile;
+use crate::bytes::remote::RemoteFile;
+use crate::bytes::{Bytes, Folder, Listed, Place, Provenance, Store, local};
+use crate::fault::{Fault, Result};
+
+#[derive(Clone)]
+pub struct HubFile {
+    /// A commit that holds the file.
+    pub(super) commit: Arc<str>,
+    pub(super) size: u64,
+    /// Git's id of the content or, for a large file, of its pointer.
+    pub(super) oid: String,
+    pub(super) sha256: Option<String>,
+}
+
+impl HubFile {
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        (self.size, &self.oid, &self.sha256) == (other.size, &other.oid, &other.sha256)
+    }
+}
+
+#[derive(Clone)]
+pub struct Snapshot {
+    repository: Repository,
+    /// As the user would write it.
+    pub name: String,
+    pub commit: Arc<str>,
+    /// By path.
+    pub files: BTreeMap<String, HubFile>,
+}
+
+impl Snapshot {
+    pub(super) fn empty(repository: &Repository, revision: &str, commit: String) -> Self {
+        let name = repository.describe(revision);
+        Self { repository: repository.clone(), name, commit: commit.into(), files: BTreeMap::new() }
+    }
+
+    pub(super) fn add(&mut self, path: String, size: u64, oid: String, sha256: Option<String>) {
+        self.files.insert(path, HubFile { commit: self.commit.clone(), size, oid, sha256 });
+    }
+
+    pub fn locate(self, path: &str) -> Result<Place> {
+        let is_folder = path.is_empty() || self.below(path).next().is_some();
+        let root = Folder::root(Arc::new(self));
+        if is_folder {
+            return Ok(Place::Folder(root.subfolder(path)?));
+        }
+        let parent = path.rsplit_once('/').map_or("", |(parent, _)| parent);
+        Ok(Place::File(root.open(path)?, root.subfolder(parent)?))
+    }
+
+    /// The paths inside `folder`, relative to it.
+    fn below(&self, folder: &str) -> impl Iterator<Item = &str> {
+        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        self.files.range(prefix.clone()..).map_while(move |(path, _)| path.strip_prefix(&prefix))
+    }
+}
+
+impl Store for Snapshot {
+    fn list(&self, path: &str) -> Result<Vec<Listed>> {
+        let listed = |path: &str| match path.split_once('/') {
+            Some((folder, _)) => Listed { name: folder.to_owned(), is_folder: true },
+            None => Listed { name: path.to_owned(), is_folder: false },
+        };
+        Ok(self.below(path).map(listed).dedup().collect())
+    }
+
+    fn open(&self, path: &str) -> Result<Bytes> {
+        let (name, Repository { client, id }) = (self.describe(path), &self.repository);
+        let file = self.files.get(path);
+        let provenance = file.and_then(|file| Provenance::of_file(file.sha256.as_deref()?));
+        if let Some(cached) = file.and_then(|file| cache::find(&self.repository, path, file)) {
+            return local::open_as(&cached, name, provenance);
+        }
+        let Some(file) = file else {
+            let place = if client.settings.is_offline { "is not in the local cache" } else { "does not exist" };
+            return Err(Fault::error("not-found", format!("{name} {place}. Check the path.")));
+        };
+        if client.settings.is_offline {
+            return Err(cache::absent(&name));
+        }
+        let repository = id.to_string();
+        let url = self.repository.url(repository.split('/').chain(["resolve", &file.commit]).chain(path.split('/')));
+        let source = Arc::new(HttpFile::pinned(client.clone(), name.clone(), url, file.size));
+        Ok(Arc::new(RemoteFile { name, len: file.size, provenance, source, blocks: client.blocks.clone() }))
+    }
+
+    fn describe(&self, path: &str) -> String {
+        if path.is_empty() { self.name.clone() } else { format!("{}/{path}", self.name) }
+    }
+
+    fn is_remote(&self) -> bool {
+        !self.repository.client.settings.is_offline
+    }
+
+    fn commit(&self) -> Option<&str> {
+        Some(&self.commit)
+    }
+}

@@ -1,0 +1,80 @@
+//! Files that are read by ranges over a network, whatever the protocol.
+//!
+//! A read is served by a window that its task announced beforehand or, failing that, by a small cache.
+
+mod blocks;
+mod wants;
+mod window;
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+pub use blocks::Blocks;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use wants::Wants;
+
+use super::{Blob, Provenance};
+use crate::fault::Result;
+
+/// Set by memory, not by cores: each may hold a task's worth of bytes.
+const THREADS: usize = 8;
+
+/// One file behind some protocol, which does its own retrying.
+pub trait Source: Send + Sync {
+    /// Returns once the server has begun to answer.
+    fn open(self: Arc<Self>, range: Range<u64>) -> Result<Box<dyn Stream>>;
+}
+
+/// The bytes of one range, from front to back.
+pub trait Stream: Send {
+    /// Fills `buffer` whole. `offset` is in the file, and not before the end of the last read.
+    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+}
+
+pub struct RemoteFile {
+    pub name: String,
+    pub len: u64,
+    pub provenance: Option<Provenance>,
+    pub source: Arc<dyn Source>,
+    pub blocks: Arc<Blocks>,
+}
+
+impl Blob for RemoteFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
+        if buffer.is_empty() || window::read(&self.source, offset, buffer)? {
+            return Ok(());
+        }
+        self.blocks.read(self, offset, buffer)
+    }
+
+    fn announce(&self, range: Range<u64>, wants: &mut Wants) {
+        let range = range.start.min(self.len)..range.end.min(self.len);
+        wants.add(&self.source, if self.blocks.holds(self, &range) { 0..0 } else { range });
+    }
+
+    fn provenance(&self) -> Option<Provenance> {
+        self.provenance.clone()
+    }
+}
+
+/// Runs `work` so that its parallel parts have enough threads to wait on a network, if they will need to.
+pub fn with_threads_for<T: Send>(is_remote: bool, work: impl FnOnce() -> T + Send) -> T {
+    static POOL: LazyLock<Option<ThreadPool>> =
+        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(THREADS).build().ok());
+    match is_remote.then(|| POOL.as_ref()).flatten() {
+        Some(pool) => pool.install(work),
+        None => work(),
+    }
+}
+
+#[cfg(test)]
+mod tests;
