@@ -61,67 +61,65 @@ pub fn run<J: Job>(jobs: &[J], progress: &Progress) -> Result<Vec<J::Total>> {
 }
 
 fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], is_remote: bool, progress: &Progress) -> Result<()> {
-    // Small jobs share their requests. A job that is alone makes its own, task by task.
-    let is_shared = is_remote && jobs.len() > 1;
-    let mut wants = Wants::default();
-    if is_shared {
-        for operands in jobs.iter().map(J::operands) {
-            let tiling = Tiling::new(&operands);
-            announce(&operands, &tiling, 0..tiling.count(), &mut wants);
+    let sweeps = || jobs.iter().map(|job| Sweep::new(job, is_remote, progress));
+    if let [job] = jobs {
+        let sweep = Sweep::new(job, is_remote, progress);
+        slots[0] = sweep.split(sweep.tiles())?;
+    } else {
+        let announce = |wants: &mut Wants| sweeps().for_each(|sweep| sweep.announce(sweep.tiles(), wants));
+        let _held = is_remote.then(|| Wants::fetch(announce)).transpose()?;
+        for (sweep, slot) in sweeps().zip(slots) {
+            *slot = sweep.read(sweep.tiles())?;
         }
-    }
-    let _held = is_shared.then(|| wants.fetch()).transpose()?;
-    for (job, slot) in jobs.iter().zip(slots) {
-        let operands = job.operands();
-        let tiling = Tiling::new(&operands);
-        *slot = Sweep {
-            job,
-            operands,
-            tiling: &tiling,
-            fetches: is_remote && !is_shared,
-            is_split: jobs.len() == 1,
-            progress,
-        }
-        .run(0..tiling.count())?;
     }
     progress.advance(jobs.iter().map(byte_len).filter(|&bytes| bytes <= TASK_BYTES).sum());
     Ok(())
 }
 
-fn announce(operands: &[&Tensor], tiling: &Tiling, tiles: Range<u64>, wants: &mut Wants) {
-    for tile in tiles.map(|index| tiling.tile(index)) {
-        operands.iter().for_each(|tensor| tensor.announce(&tile, wants));
-    }
-}
-
 struct Sweep<'a, J> {
     job: &'a J,
     operands: Operands<'a>,
-    tiling: &'a Tiling,
-    fetches: bool,
-    /// Jobs of a batch stay on the thread that holds their bytes.
-    is_split: bool,
+    tiling: Tiling,
+    is_remote: bool,
     progress: &'a Progress,
 }
 
-impl<J: Job> Sweep<'_, J> {
+impl<'a, J: Job> Sweep<'a, J> {
+    fn new(job: &'a J, is_remote: bool, progress: &'a Progress) -> Self {
+        let operands = job.operands();
+        Self { job, tiling: Tiling::new(&operands), operands, is_remote, progress }
+    }
+
+    fn tiles(&self) -> Range<u64> {
+        0..self.tiling.count()
+    }
+
+    fn element_bytes(&self) -> u64 {
+        self.operands.iter().map(|tensor| tensor.dtype.width() as u64).sum()
+    }
+
     /// Halves at fixed points, so that totals merge in the same order on any number of threads.
-    fn run(&self, tiles: Range<u64>) -> Result<J::Total> {
+    fn split(&self, tiles: Range<u64>) -> Result<J::Total> {
         let count = tiles.end - tiles.start;
-        let element_bytes: u64 = self.operands.iter().map(|tensor| tensor.dtype.width() as u64).sum();
-        if self.is_split && count > 1 && count * self.tiling.elements_per_tile() * element_bytes > TASK_BYTES {
+        if count > 1 && count * self.tiling.elements_per_tile() * self.element_bytes() > TASK_BYTES {
             let middle = tiles.start + count / 2;
-            let (earlier, later) = rayon::join(|| self.run(tiles.start..middle), || self.run(middle..tiles.end));
+            let (earlier, later) = rayon::join(|| self.split(tiles.start..middle), || self.split(middle..tiles.end));
             let mut total = earlier?;
             J::merge(&mut total, later?);
             return Ok(total);
         }
-        self.progress.check_not_cancelled()?;
-        let mut wants = Wants::default();
-        if self.fetches && !self.job.is_settled() {
-            announce(&self.operands, self.tiling, tiles.clone(), &mut wants);
+        let _held = self.is_remote.then(|| Wants::fetch(|wants| self.announce(tiles.clone(), wants))).transpose()?;
+        self.read(tiles)
+    }
+
+    fn announce(&self, tiles: Range<u64>, wants: &mut Wants) {
+        for tile in tiles.take_while(|_| !self.job.is_settled()).map(|index| self.tiling.tile(index)) {
+            self.operands.iter().for_each(|tensor| tensor.announce(&tile, wants));
         }
-        let _held = wants.is_remote().then(|| wants.fetch()).transpose()?;
+    }
+
+    fn read(&self, tiles: Range<u64>) -> Result<J::Total> {
+        self.progress.check_not_cancelled()?;
         let (mut total, mut elements) = (J::Total::default(), 0);
         for tile in tiles.map(|index| self.tiling.tile(index)) {
             elements += tile.elements();
@@ -130,7 +128,7 @@ impl<J: Job> Sweep<'_, J> {
             }
         }
         if byte_len(self.job) > TASK_BYTES {
-            self.progress.advance(elements * element_bytes);
+            self.progress.advance(elements * self.element_bytes());
         }
         Ok(total)
     }

@@ -47,10 +47,12 @@ impl Wants {
         !self.files.is_empty()
     }
 
-    /// Makes the requests, in parallel. They serve this thread's reads until the result is dropped.
-    pub fn fetch(self) -> Result<Held> {
+    /// Requests what is announced, in parallel. The answers serve this thread's reads until the result is dropped.
+    pub fn fetch(announce: impl FnOnce(&mut Self)) -> Result<Held> {
+        let mut wants = Self::default();
+        announce(&mut wants);
         let (mut requests, mut room) = (Vec::new(), MOST_KEPT);
-        for (source, mut ranges) in self.files {
+        for (source, mut ranges) in wants.files {
             ranges.sort_by_key(|(range, turn)| (range.start, *turn));
             for group in neighbours(&ranges) {
                 let pieces = joined(group);

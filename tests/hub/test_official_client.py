@@ -1,0 +1,63 @@
+"""The loopback Hub is worth testing against only if the official client takes it for the real one."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import HfApi, errors
+
+from samples import RESHARDED, files_of
+from server import STRANGER_TOKEN
+
+
+@pytest.fixture
+def api(hub, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    hub.page_size = 2
+    return HfApi(endpoint=hub.url, token=False)
+
+
+def test_it_reads_a_pull_request(api, hub, tmp_path):
+    details = api.get_discussion_details("acme/sharded", 1)
+    assert (details.is_pull_request, details.target_branch) == (True, "refs/heads/main")
+    commits = [commit.commit_id for commit in api.list_repo_commits("acme/sharded", revision=details.git_reference)]
+    assert commits == [details.events[0].oid, api.model_info("acme/sharded").sha]
+    assert len(api.list_repo_files("acme/sharded", revision="refs/pr/1")) == 9
+    folder = api.snapshot_download("acme/sharded", revision="refs/pr/1", cache_dir=tmp_path)
+    assert files_of(Path(folder)).items() >= files_of(RESHARDED / "new").items()
+
+
+def test_it_understands_the_refusals(api, hub, tmp_path):
+    hub.add("acme/gated", {"config.json": "{}"}, "gated")
+    with pytest.raises(errors.GatedRepoError):
+        api.hf_hub_download("acme/gated", "config.json", cache_dir=tmp_path, token=STRANGER_TOKEN)
+    with pytest.raises(errors.RepositoryNotFoundError):
+        api.model_info("acme/absent")
+    with pytest.raises(errors.RevisionNotFoundError):
+        api.model_info("acme/single", revision="absent")
+
+
+@pytest.mark.parametrize("keeps_listing", [True, False])
+def test_its_cache_is_read_online_and_offline(api, hub, samemodel, keeps_listing):
+    cache = samemodel.home / "hub"
+    api.snapshot_download("acme/sharded", cache_dir=cache)
+    for listing in [] if keeps_listing else list(cache.glob("*/trees/*")):
+        listing.unlink()
+    args = "compare", "hf://acme/sharded", RESHARDED / "new"
+    hub.requests.clear()
+    assert samemodel(*args)["verdict"] == "identical"
+    assert all("/api/models/" in request.url for request in hub.requests)
+
+    hub.requests.clear()
+    report = samemodel(*args, HF_HUB_OFFLINE="yes", HF_HOME="elsewhere", HF_HUB_CACHE=str(cache))
+    assert report["verdict"] == "identical"
+    assert report["inputs"][0]["commit"] == hub.repositories["acme/sharded"].refs["main"].id
+    assert samemodel("inspect", "hf://acme/single", HF_HUB_OFFLINE="1").codes == ["offline"]
+    assert samemodel("pr", "acme/sharded", 1, HF_HUB_OFFLINE="1").codes[0] == "offline"
+    assert hub.requests == []
+
+
+def test_a_cached_file_that_is_cut_short_is_fetched_instead(api, samemodel):
+    cached = api.hf_hub_download("acme/single", "pytorch_model.bin", cache_dir=samemodel.home / "hub")
+    Path(cached).write_bytes(b"PK")
+    assert samemodel("check", "hf://acme/single")["verdict"] == "sound"
