@@ -26,6 +26,7 @@ pub use slice::{Memory, Slice};
 
 use crate::fault::{Fault, Result};
 use crate::limits::{self, Limit};
+use crate::progress::Progress;
 
 /// A run of bytes that any thread can read at any offset.
 pub trait Blob: Send + Sync {
@@ -105,6 +106,11 @@ impl Place {
         let (Self::Folder(folder) | Self::File(_, folder)) = self;
         folder
     }
+}
+
+/// For a command that has one location, and no say over the token.
+pub fn locate(location: &Path) -> Result<Place> {
+    Locator::new(true, &Progress::default()).locate(location)
 }
 
 /// Opens a file that the user named in an option.
