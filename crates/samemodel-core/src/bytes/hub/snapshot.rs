@@ -47,9 +47,13 @@ impl Snapshot {
         self.files.insert(path, HubFile { commit: self.commit.clone(), size, oid, sha256 });
     }
 
-    pub fn locate(self, path: &str) -> Result<Place> {
+    pub fn into_folder(self) -> Folder {
+        Folder::root(Arc::new(self))
+    }
+
+    pub(super) fn locate(self, path: &str) -> Result<Place> {
         let is_folder = path.is_empty() || self.below(path).next().is_some();
-        let root = Folder::root(Arc::new(self));
+        let root = self.into_folder();
         if is_folder {
             return Ok(Place::Folder(root.subfolder(path)?));
         }

@@ -1,0 +1,130 @@
+//! Each set of safetensors that a pull request touches, with the PyTorch weights that it stands in for.
+
+use foldhash::HashSet;
+use itertools::Itertools;
+
+use super::changes::{self, Change, Changes};
+use crate::bytes::{Folder, Snapshot, Store, with_threads_for};
+use crate::commands::compare::Comparer;
+use crate::fault::Result;
+use crate::package::{Family, Package, WeightSet};
+use crate::report::{Finding, Report};
+
+pub struct Conversion {
+    /// The path of the folder in the repository.
+    place: String,
+    source: (Folder, WeightSet),
+    export: (Folder, WeightSet),
+}
+
+fn sets_in(snapshot: &Snapshot, place: &str, family: Family) -> Result<Vec<WeightSet>> {
+    let listing = snapshot.list(place)?;
+    let files = listing.iter().filter(|listed| !listed.is_folder).map(|listed| listed.name.as_str());
+    Ok(WeightSet::among(files, None).into_iter().filter(|set| set.family == family).collect())
+}
+
+/// The weights that a loader reads today, and will pass over for `export`.
+fn source_of<'a>(export: &WeightSet, sources: &'a [WeightSet]) -> Option<&'a WeightSet> {
+    let usual_stem = export.stem.strip_suffix("model").map(|front| format!("{front}pytorch_model"));
+    let is_named_alike = |set: &&WeightSet| set.stem == export.stem || Some(&set.stem) == usual_stem.as_ref();
+    // Given both, diffusers takes the shards and transformers the single file.
+    let prefers_shards = export.stem.starts_with("diffusion_");
+    let rank = |set: &&WeightSet| {
+        (set.stem == export.stem, !set.files[0].contains(".bin"), set.is_sharded() != prefers_shards, !set.is_index())
+    };
+    sources.iter().filter(|set| set.variant == export.variant).filter(is_named_alike).min_by_key(rank)
+}
+
+/// The changed safetensors, each with the set that its name puts it in.
+fn touched(changes: &Changes) -> impl Iterator<Item = (&str, Change, WeightSet)> {
+    let changed = changes.by_path.iter();
+    changed.filter_map(|(path, change)| Some((path.as_str(), *change, changes::weights_at(path, Family::Safetensors)?)))
+}
+
+impl Conversion {
+    /// Where a single file and an index stand side by side, loaders disagree on which to read, so both count.
+    pub fn all_in(changes: &Changes) -> Result<Vec<Self>> {
+        let (base, merged) = (changes.base.clone().into_folder(), changes.merged.clone().into_folder());
+        let by_place = touched(changes).map(|(path, _, set)| (changes::split(path).0, set)).into_group_map();
+        let mut conversions = Vec::new();
+        for (place, touched) in by_place.into_iter().sorted_by_key(|(place, _)| *place) {
+            let sources = sets_in(&changes.base, place, Family::Torch)?;
+            for export in sets_in(&changes.merged, place, Family::Safetensors)? {
+                let is_loadable = export.is_index() || !export.is_sharded();
+                if is_loadable
+                    && touched.iter().any(|set| set.is_kin_of(&export))
+                    && let Some(source) = source_of(&export, &sources)
+                {
+                    let source = (base.subfolder(place)?, source.clone());
+                    conversions.push(Self { place: place.to_owned(), source, export: (merged.subfolder(place)?, export) });
+                }
+            }
+        }
+        Ok(conversions)
+    }
+
+    /// Such as `unet/diffusion_pytorch_model.fp16.safetensors`.
+    fn path(&self) -> String {
+        format!("{}/{}", self.place, self.export.1.files[0]).trim_start_matches('/').to_owned()
+    }
+
+    /// A report on this conversion alone, which is never concluded.
+    pub fn compare(&self, comparer: &Comparer) -> Result<Report> {
+        let open = |(folder, set): &(Folder, WeightSet)| Package::of_component(folder, std::slice::from_ref(set), &comparer.meter);
+        let (source, export) = with_threads_for(true, || rayon::join(|| open(&self.source), || open(&self.export)));
+        let (source, export) = (source?, export?);
+        let mut report = Report::open("pr");
+        for (package, role) in [(&source, "source"), (&export, "export")] {
+            let first_file = package.files.first().map_or("", |file| file.name());
+            crate::commands::introduce(package, role, first_file.as_ref(), &mut report);
+        }
+        if let Some(input) = report.inputs.last().filter(|input| input.format != "safetensors") {
+            let message = format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
+            report.findings.push(Finding::different("not-safetensors", message));
+        }
+        comparer.weights(&source, &export, &mut report)?;
+        Ok(report)
+    }
+}
+
+/// On the changed safetensors whose names are not in `read`.
+pub fn account_for_the_rest(changes: &Changes, conversions: &[Conversion], read: &HashSet<&String>) -> Vec<Finding> {
+    let finding = |(path, change, set): (&str, Change, WeightSet)| {
+        let what = format!("The pull request {} {path}", change.verb());
+        let is_successor = |it: &Conversion| it.place == changes::split(path).0 && it.export.1.is_kin_of(&set);
+        match change {
+            Change::Removed if conversions.iter().any(is_successor) => {
+                Finding::note("changed-file", format!("{what}, whose place the compared safetensors take."))
+            }
+            Change::Removed => Finding::different("changed-file", format!("{what}, and converts nothing in its place.")),
+            _ if set.is_sharded() && !set.is_index() => {
+                Finding::different("unchecked-file", format!("{what}, a shard that no compared index lists."))
+            }
+            _ => Finding::different("no-source", format!("{what}, but the base branch has no PyTorch weights of that name and variant to compare it with.")),
+        }
+    };
+    touched(changes).filter(|(path, ..)| !read.contains(&changes.merged.describe(path))).map(finding).collect()
+}
+
+/// Joins the reports of the conversions. With several, each name and message says which it is about.
+pub fn gather(conversions: &[Conversion], mut parts: Vec<Report>, whole: &mut Report) {
+    // A pattern need only match in one of them.
+    let is_idle_pattern = |finding: &mut Finding| finding.code == "unused-pattern";
+    let idle = parts.iter_mut().map(|part| part.findings.extract_if(.., is_idle_pattern).collect_vec());
+    let idle_in_all = idle.reduce(|kept, more| kept.into_iter().filter(|finding| more.contains(finding)).collect());
+    whole.findings.extend(idle_in_all.into_iter().flatten());
+
+    for (conversion, mut part) in conversions.iter().zip(parts) {
+        if conversions.len() > 1 {
+            let path = conversion.path();
+            for entry in &mut part.entries {
+                let names = entry.source.iter_mut().chain(&mut entry.export).chain(&mut entry.sources);
+                names.for_each(|name| *name = format!("{path}:{name}"));
+            }
+            part.findings.iter_mut().for_each(|finding| finding.message = format!("{path}: {}", finding.message));
+        }
+        whole.inputs.append(&mut part.inputs);
+        whole.entries.append(&mut part.entries);
+        whole.findings.append(&mut part.findings);
+    }
+}
