@@ -53,3 +53,10 @@ impl Locator {
         PullRequest::fetch(&self.client()?, repository_or_url, number)
     }
 }
+
+/// A location as a report may show it.
+pub fn without_secrets(location: &Path) -> String {
+    let text = location.display().to_string();
+    let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "https" | "http"));
+    url.map_or(text, |url| http::name_of(&url))
+}

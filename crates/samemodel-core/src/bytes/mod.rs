@@ -19,14 +19,13 @@ pub use cursor::Cursor;
 pub use folder::{Folder, Listed, Store};
 pub use hub::{HubFile, PullRequest, Snapshot};
 pub use inflate::Inflated;
-pub use locator::Locator;
+pub use locator::{Locator, without_secrets};
 pub use provenance::{Derivation, Provenance};
 pub use remote::{Wants, with_threads_for};
 pub use slice::{Memory, Slice};
 
 use crate::fault::{Fault, Result};
 use crate::limits::{self, Limit};
-use crate::progress::Progress;
 
 /// A run of bytes that any thread can read at any offset.
 pub trait Blob: Send + Sync {
@@ -106,11 +105,6 @@ impl Place {
         let (Self::Folder(folder) | Self::File(_, folder)) = self;
         folder
     }
-}
-
-/// For a command that has one location, and no say over the token.
-pub fn locate(location: &Path) -> Result<Place> {
-    Locator::new(true, &Progress::default()).locate(location)
 }
 
 /// Opens a file that the user named in an option.

@@ -16,7 +16,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
-pub use web::locate;
+pub use web::{locate, name_of};
 
 use super::hub::Settings;
 use super::remote::Blocks;

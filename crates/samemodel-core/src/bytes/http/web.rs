@@ -16,7 +16,7 @@ pub fn locate(client: &Arc<Client>, url: Url) -> Result<Place> {
 }
 
 /// Without the password and the query, either of which may be a secret.
-fn name_of(url: &Url) -> String {
+pub fn name_of(url: &Url) -> String {
     let path = percent_decode_str(&url[Position::BeforePath..Position::AfterPath]).decode_utf8_lossy();
     url.origin().ascii_serialization() + &path
 }
