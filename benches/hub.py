@@ -51,7 +51,9 @@ def measure(hub: Hub, binary: Path, folder: Path, runs: int) -> None:
         curl.run(folder)
     share = curl.median / ours.median
     print_result("2 x 1 GiB", f"{ours.median:.2f} s; curl {curl.median:.2f} s")
-    print_result("share of curl's throughput", f"{share:.0%}", f"{LEAST_SHARE_OF_CURL:.0%}", share >= LEAST_SHARE_OF_CURL)
+    print_result(
+        "share of curl's throughput", f"{share:.0%}", f"{LEAST_SHARE_OF_CURL:.0%}", share >= LEAST_SHARE_OF_CURL
+    )
 
     add_conversion(hub, folder, "many", 150, 512)
     slow = Contender([binary, "pr", "bench/many", "1"], 0)

@@ -67,6 +67,7 @@ fn drain(body: impl Read) {
 
 impl Client {
     pub fn new(settings: Settings, progress: Progress) -> Self {
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than AWS-LC")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));

@@ -24,10 +24,15 @@ fn why_safe(report: &Report) -> String {
 fn why_not(report: &Report) -> String {
     let mut errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);
     let count = errors.clone().count();
-    let Some(decisive) = errors.clone().find(|finding| finding.verdict == Some(report.verdict)).or(errors.next()) else {
-        return format!("Do not merge yet: the verdict is {}, but --strict or --require asks for more.", report.verdict);
+    let Some(decisive) = errors.clone().find(|finding| finding.verdict == Some(report.verdict)).or(errors.next())
+    else {
+        return format!(
+            "Do not merge yet: the verdict is {}, but --strict or --require asks for more.",
+            report.verdict
+        );
     };
     let opening = if report.verdict == Verdict::Error { "Do not merge without a verdict" } else { "Do not merge" };
-    let others = if count > 1 { format!(" (See also {} above.)", counted(count - 1, "other error")) } else { String::new() };
+    let others =
+        if count > 1 { format!(" (See also {} above.)", counted(count - 1, "other error")) } else { String::new() };
     format!("{opening}: {}.{others}", decisive.message.trim_end_matches('.'))
 }

@@ -10,7 +10,8 @@ use crate::package::{Family, WeightSet};
 use crate::report::Finding;
 
 /// Files that no loader reads, by extension or, where they have none, by name.
-const FOR_PEOPLE: [&str; 10] = ["md", "gitattributes", "license", "licence", "notice", "png", "jpg", "jpeg", "gif", "webp"];
+const FOR_PEOPLE: [&str; 10] =
+    ["md", "gitattributes", "license", "licence", "notice", "png", "jpg", "jpeg", "gif", "webp"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -88,20 +89,28 @@ impl Changes {
         let mut findings = others.map(|(path, change)| other_file(path, *change)).collect_vec();
         if !self.conflicts.is_empty() {
             let files = names::first_few(&self.conflicts);
-            let message = format!("The base branch has also changed {files} since the pull request began. Convert it again.");
+            let message =
+                format!("The base branch has also changed {files} since the pull request began. Convert it again.");
             findings.push(Finding::different("conflict", message));
         }
         if !self.moved.is_empty() {
             let files = names::first_few(&self.moved);
-            let message = format!("The base branch has changed {files} since the pull request began; its present files were used.");
+            let message = format!(
+                "The base branch has changed {files} since the pull request began; its present files were used."
+            );
             findings.push(Finding::note("base-moved", message));
         }
-        findings.extend(match self.status.as_str() {
-            "merged" => Some("The pull request is already merged, so it was compared with the commit at which it began."),
-            "closed" => Some("The pull request is closed."),
-            "draft" => Some("The pull request is a draft, and may still change."),
-            _ => None,
-        }.map(|message| Finding::note("status", message)));
+        findings.extend(
+            match self.status.as_str() {
+                "merged" => {
+                    Some("The pull request is already merged, so it was compared with the commit at which it began.")
+                }
+                "closed" => Some("The pull request is closed."),
+                "draft" => Some("The pull request is a draft, and may still change."),
+                _ => None,
+            }
+            .map(|message| Finding::note("status", message)),
+        );
         findings
     }
 }
@@ -117,5 +126,8 @@ fn other_file(path: &str, change: Change) -> Finding {
         Some("json" | "yaml" | "yml" | "toml" | "jinja") => "settings",
         _ => "other files",
     };
-    Finding::different("changed-file", format!("{what}, but a conversion leaves {kind} alone. Review that change by itself."))
+    Finding::different(
+        "changed-file",
+        format!("{what}, but a conversion leaves {kind} alone. Review that change by itself."),
+    )
 }

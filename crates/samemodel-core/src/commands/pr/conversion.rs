@@ -56,7 +56,11 @@ impl Conversion {
                     && let Some(source) = source_of(&export, &sources)
                 {
                     let source = (base.subfolder(place)?, source.clone());
-                    conversions.push(Self { place: place.to_owned(), source, export: (merged.subfolder(place)?, export) });
+                    conversions.push(Self {
+                        place: place.to_owned(),
+                        source,
+                        export: (merged.subfolder(place)?, export),
+                    });
                 }
             }
         }
@@ -70,7 +74,9 @@ impl Conversion {
 
     /// A report on this conversion alone, which is never concluded.
     pub fn compare(&self, comparer: &Comparer) -> Result<Report> {
-        let open = |(folder, set): &(Folder, WeightSet)| Package::of_component(folder, std::slice::from_ref(set), &comparer.meter);
+        let open = |(folder, set): &(Folder, WeightSet)| {
+            Package::of_component(folder, std::slice::from_ref(set), &comparer.meter)
+        };
         let (source, export) = with_threads_for(true, || rayon::join(|| open(&self.source), || open(&self.export)));
         let (source, export) = (source?, export?);
         let mut report = Report::open("pr");
@@ -79,7 +85,8 @@ impl Conversion {
             crate::commands::introduce(package, role, first_file.as_ref(), &mut report);
         }
         if let Some(input) = report.inputs.last().filter(|input| input.format != "safetensors") {
-            let message = format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
+            let message =
+                format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
             report.findings.push(Finding::different("not-safetensors", message));
         }
         comparer.weights(&source, &export, &mut report)?;
@@ -96,11 +103,18 @@ pub fn account_for_the_rest(changes: &Changes, conversions: &[Conversion], read:
             Change::Removed if conversions.iter().any(is_successor) => {
                 Finding::note("changed-file", format!("{what}, whose place the compared safetensors take."))
             }
-            Change::Removed => Finding::different("changed-file", format!("{what}, and converts nothing in its place.")),
+            Change::Removed => {
+                Finding::different("changed-file", format!("{what}, and converts nothing in its place."))
+            }
             _ if set.is_sharded() && !set.is_index() => {
                 Finding::different("unchecked-file", format!("{what}, a shard that no compared index lists."))
             }
-            _ => Finding::different("no-source", format!("{what}, but the base branch has no PyTorch weights of that name and variant to compare it with.")),
+            _ => Finding::different(
+                "no-source",
+                format!(
+                    "{what}, but the base branch has no PyTorch weights of that name and variant to compare it with."
+                ),
+            ),
         }
     };
     touched(changes).filter(|(path, ..)| !read.contains(&changes.merged.describe(path))).map(finding).collect()

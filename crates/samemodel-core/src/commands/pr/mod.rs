@@ -53,9 +53,10 @@ fn refuse_inapplicable(options: &CompareOptions) -> Result<()> {
         ("ignore_setting", !options.ignore_setting.is_empty()),
     ];
     match given.iter().find(|(_, is_given)| *is_given) {
-        Some((name, _)) => {
-            Err(Fault::error("usage", format!("`{name}` does not apply: a pull request is checked whole, as a loader reads it.")))
-        }
+        Some((name, _)) => Err(Fault::error(
+            "usage",
+            format!("`{name}` does not apply: a pull request is checked whole, as a loader reads it."),
+        )),
         None => Ok(()),
     }
 }
