@@ -31,7 +31,7 @@ mod render;
 mod report;
 mod settings;
 
-pub use commands::{CheckOptions, CompareOptions, InspectOptions, Requirement, check, compare, inspect};
+pub use commands::{CheckOptions, CompareOptions, InspectOptions, Requirement, check, compare, inspect, pr};
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{

@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
 
 use crate::output::Output;
+use crate::pr::PrArguments;
 
 /// Proves that a converted ML model is still the same model, or says what changed.
 #[derive(Parser)]
@@ -20,7 +21,7 @@ pub struct Cli {
 pub enum Command {
     /// Does the export hold the same weights and settings as the source?
     Compare {
-        /// The original: a file, a shard index or a folder
+        /// The original: a file, a shard index, a folder, hf://owner/name or a web address
         source: PathBuf,
         /// What was made from it
         export: PathBuf,
@@ -31,7 +32,7 @@ pub enum Command {
     },
     /// Is this one model whole and consistent?
     Check {
-        /// A file, a shard index or a folder
+        /// A file, a shard index, a folder, hf://owner/name or a web address
         model: PathBuf,
         #[command(flatten)]
         options: CheckArguments,
@@ -40,10 +41,17 @@ pub enum Command {
     },
     /// What is in this model?
     Inspect {
-        /// A file, a shard index or a folder
+        /// A file, a shard index, a folder, hf://owner/name or a web address
         model: PathBuf,
         #[command(flatten)]
         options: InspectArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Is this Hugging Face conversion pull request safe to merge?
+    Pr {
+        #[command(flatten)]
+        arguments: PrArguments,
         #[command(flatten)]
         output: Output,
     },
@@ -52,9 +60,18 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Required {
+pub enum Required {
     Identical,
     Equivalent,
+}
+
+impl From<Required> for Requirement {
+    fn from(required: Required) -> Self {
+        match required {
+            Required::Identical => Self::Identical,
+            Required::Equivalent => Self::Equivalent,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -130,10 +147,7 @@ impl CompareArguments {
         options.weights_only = self.weights_only;
         options.ignore_setting = self.ignore_setting;
         options.strict = self.strict;
-        options.require = self.require.map(|required| match required {
-            Required::Identical => Requirement::Identical,
-            Required::Equivalent => Requirement::Equivalent,
-        });
+        options.require = self.require.map(Into::into);
         options.progress = progress;
         options
     }

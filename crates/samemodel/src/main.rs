@@ -2,6 +2,7 @@
 
 mod arguments;
 mod output;
+mod pr;
 mod progress_bar;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         Command::Inspect { model, options, output } => {
             run("inspect", &output, |progress| inspect(&model, &options.resolve(progress)))
         }
+        Command::Pr { arguments, output } => run("pr", &output, |progress| arguments.run(progress)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "samemodel", &mut script);

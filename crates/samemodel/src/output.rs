@@ -15,6 +15,9 @@ pub struct Output {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Print the report as Markdown, to paste into a pull request
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
     /// Do not cut long lists
     #[arg(long)]
     all: bool,
@@ -24,7 +27,13 @@ impl Output {
     pub fn emit(&self, report: &Report) -> ExitCode {
         let mut options = TextOptions::default();
         (options.all, options.color) = (self.all, AutoStream::choice(&io::stdout()) != ColorChoice::Never);
-        let text = if self.json { report.to_json() + "\n" } else { report.to_text(options) };
+        let text = if self.json {
+            report.to_json() + "\n"
+        } else if self.markdown {
+            report.to_markdown()
+        } else {
+            report.to_text(options)
+        };
         print(text.as_bytes(), report.exit_code())
     }
 }

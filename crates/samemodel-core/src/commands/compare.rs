@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use smart_default::SmartDefault;
+
 use super::output;
+use crate::bytes::Locator;
 use crate::fault::{Fault, Result};
 use crate::measure::{Meter, Tolerance};
 use crate::package::{Package, Selection};
@@ -23,7 +26,7 @@ pub enum Requirement {
 }
 
 /// The options of [`compare`], named after the command's flags. The default is an exact comparison.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, SmartDefault)]
 #[non_exhaustive]
 pub struct CompareOptions {
     /// Floats pass when |export − source| ≤ `atol` + `rtol` · |source|.
@@ -58,6 +61,9 @@ pub struct CompareOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
+    /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
+    #[default(true)]
+    pub use_token: bool,
     /// Watches or cancels the job.
     pub progress: Progress,
 }
@@ -88,7 +94,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
     super::run("compare", Verdict::Identical, options.gate(), |report| {
         let comparer = Comparer::new(options)?;
         let selection = Selection { variant: options.variant.as_deref(), family: None };
-        let open = |location| super::open(location, &selection, &comparer.meter);
+        let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
         let (mut source, export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
             (Ok(source), Ok(export)) => (source, export),
             (Err(first), Err(second)) if first.message != second.message => {
@@ -101,7 +107,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         super::introduce(&export, "export", locations[1], report);
         super::require_variant(selection.variant, &[&source, &export])?;
         if let Some(location) = &options.adapter {
-            let adapter = super::open(location, &Selection::default(), &comparer.meter)?;
+            let adapter = super::open_with(&comparer.locator, location, &Selection::default(), &comparer.meter)?;
             super::introduce(&adapter, "adapter", location, report);
             let folder = adapter
                 .folder()
@@ -120,6 +126,7 @@ pub(super) struct Comparer<'a> {
     rules: Rules,
     tolerance: Tolerance,
     pub meter: Meter,
+    pub locator: Locator,
     /// See [`Policy::same_loader`].
     pub same_loader: bool,
 }
@@ -127,7 +134,15 @@ pub(super) struct Comparer<'a> {
 impl<'a> Comparer<'a> {
     pub fn new(options: &'a CompareOptions) -> Result<Self> {
         let meter = Meter::new(options.progress.clone());
-        Ok(Self { options, rules: options.read_rules()?, tolerance: options.tolerance()?, meter, same_loader: false })
+        let locator = Locator::new(options.use_token, &options.progress);
+        Ok(Self {
+            options,
+            rules: options.read_rules()?,
+            tolerance: options.tolerance()?,
+            meter,
+            locator,
+            same_loader: false,
+        })
     }
 
     fn policy(&self) -> Policy<'_> {

@@ -4,14 +4,16 @@ mod check;
 mod compare;
 mod inspect;
 mod output;
+mod pr;
 
 use std::path::Path;
 
 pub use check::{CheckOptions, check};
 pub use compare::{CompareOptions, Requirement, compare};
 pub use inspect::{InspectOptions, inspect};
+pub use pr::pr;
 
-use crate::bytes;
+use crate::bytes::{self, Locator};
 use crate::fault::{Fault, Result};
 use crate::measure::Meter;
 use crate::package::{Package, Selection};
@@ -27,12 +29,17 @@ fn run(command: &str, best: Verdict, gate: Gate, work: impl FnOnce(&mut Report) 
 }
 
 fn open(location: &Path, selection: &Selection, meter: &Meter) -> Result<Package> {
-    Package::open(bytes::locate(location)?, selection, meter)
+    open_with(&Locator::new(true, meter.progress()), location, selection, meter)
+}
+
+fn open_with(locator: &Locator, location: &Path, selection: &Selection, meter: &Meter) -> Result<Package> {
+    let place = locator.locate(location)?;
+    bytes::with_threads_for(place.folder().is_remote(), || Package::open(place, selection, meter))
 }
 
 /// Records in the report what was read.
 fn introduce(package: &Package, role: &str, location: &Path, report: &mut Report) {
-    report.inputs.push(package.describe(role, location.display().to_string()));
+    report.inputs.push(package.describe(role, bytes::without_secrets(location)));
     report.findings.extend(package.findings.iter().cloned());
 }
 

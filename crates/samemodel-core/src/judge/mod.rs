@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use crate::fault::Result;
 use crate::measure::{Comparison, Meter, Tolerance};
 use crate::model::Model;
+use crate::names;
 use crate::pairing::Pair;
 use crate::report::{Entry, Finding};
 use outcome::Outcome;
@@ -35,5 +36,11 @@ pub fn judge(pairs: &[Pair], source: &Model, tolerance: Tolerance, meter: &Meter
     causes::explain(&mut outcomes, source, tolerance, meter)?;
     let mut findings = checksums::of_suspects(&outcomes, meter)?;
     findings.extend(findings::describe(&outcomes));
+    let copies = comparisons.iter().flatten().filter(|it| it.actual.is_copy_of(it.expected)).count();
+    if copies > 0 {
+        let copies = names::counted(copies, "tensor");
+        let message = format!("No download was needed for {copies}: the Hub gives both sides' files the same SHA-256.");
+        findings.push(Finding::note("same-sha256", message));
+    }
     Ok(Judgement { entries: outcomes.into_iter().map(|outcome| outcome.entry).collect(), findings })
 }

@@ -249,6 +249,13 @@ impl<'a> Comparison<'a> {
 struct Pass<'a> {
     comparison: &'a Comparison<'a>,
     may_skip: bool,
+    is_copy: bool,
+}
+
+impl<'a> Pass<'a> {
+    fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
+        Self { comparison, may_skip, is_copy: comparison.actual.is_copy_of(comparison.expected) }
+    }
 }
 
 impl Job for Pass<'_> {
@@ -269,15 +276,19 @@ impl Job for Pass<'_> {
     fn merge(total: &mut Difference, later: Difference) {
         total.merge(&later);
     }
+
+    fn is_settled(&self) -> bool {
+        self.is_copy
+    }
 }
 
 /// Equal tiles are never decoded, so a tensor that differs only in places is read again for its sums.
 pub(super) fn measure(comparisons: &[Comparison], progress: &Progress) -> Result<Vec<Difference>> {
-    let quick: Vec<_> = comparisons.iter().map(|comparison| Pass { comparison, may_skip: true }).collect();
+    let quick: Vec<_> = comparisons.iter().map(|comparison| Pass::new(comparison, true)).collect();
     let mut differences = sweep::run(&quick, progress)?;
     let needs_sums = |found: &Difference| found.is_partial && (found.max_absolute > 0.0 || found.beyond.count > 0);
     let again: Vec<usize> = differences.iter().positions(needs_sums).collect();
-    let full: Vec<_> = again.iter().map(|&index| Pass { comparison: &comparisons[index], may_skip: false }).collect();
+    let full: Vec<_> = again.iter().map(|&index| Pass::new(&comparisons[index], false)).collect();
     for (index, difference) in again.into_iter().zip(sweep::run(&full, progress)?) {
         differences[index] = difference;
     }

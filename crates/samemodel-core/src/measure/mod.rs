@@ -31,7 +31,11 @@ impl Meter {
         Self { progress }
     }
 
-    /// Reads every element of each comparison.
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Reads every element of each comparison, unless one side is a known copy of the other.
     pub fn differences(&self, comparisons: &[Comparison]) -> Result<Vec<Difference>> {
         difference::measure(comparisons, &self.progress)
     }

@@ -39,17 +39,20 @@ pub struct Package {
     pub records: Vec<Bytes>,
     pub findings: Vec<Finding>,
     formats: Vec<&'static str>,
+    commit: Option<String>,
 }
 
 impl Package {
     pub fn open(place: Place, selection: &Selection, meter: &Meter) -> Result<Self> {
-        match place {
+        let commit = place.folder().commit().map(str::to_owned);
+        let package = match place {
             Place::Folder(folder) => Self::of_layout(Layout::survey(folder, selection)?, meter),
             Place::File(file, folder) if formats::sniff(&file)? == Signature::Json => {
                 Self::of_index(file, &folder, meter)
             }
             Place::File(file, _) => Self::of_files(vec![file], meter),
-        }
+        }?;
+        Ok(Self { commit, ..package })
     }
 
     pub fn folder(&self) -> Option<&Folder> {
@@ -60,6 +63,7 @@ impl Package {
         Input {
             role: role.to_owned(),
             location,
+            commit: self.commit.clone(),
             format: self.formats.iter().unique().join(", "),
             files: self.files.iter().map(|file| file.name().to_owned()).collect(),
             tensors: self.model.tensors().count() as u64,
@@ -75,15 +79,19 @@ impl Package {
     fn of_layout(layout: Layout, meter: &Meter) -> Result<Self> {
         let mut whole = Self { findings: layout.findings(), ..Self::default() };
         for component in &layout.components {
-            let mut part = Self::of_sets(&component.folder, &component.chosen, meter)?;
-            if let Some(tie) = settings::ties_word_embeddings(&component.folder)? {
-                let TieFlag { tied, explicit, expects_head } = tie;
-                part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
-            }
-            whole.absorb(&component.prefix, part);
+            whole.absorb(&component.prefix, Self::of_component(&component.folder, &component.chosen, meter)?);
         }
         whole.refuse_repeats(&[], meter)?;
         Ok(Self { layout: Some(layout), ..whole })
+    }
+
+    /// As `of_sets`, with what the folder's config says of ties.
+    pub fn of_component(folder: &Folder, sets: &[WeightSet], meter: &Meter) -> Result<Self> {
+        let mut part = Self::of_sets(folder, sets, meter)?;
+        if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)? {
+            part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
+        }
+        Ok(Self { commit: folder.commit().map(str::to_owned), ..part })
     }
 
     /// One index, or any number of sets of plain files.

@@ -44,8 +44,13 @@ struct Text<'a> {
 impl Display for Text<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let inputs = self.report.inputs.iter().map(|input| self.input(input)).join("");
-        let sections =
-            [inputs, tree::render(&self.report.contents, self.options.all), self.findings()?, self.conclusion()];
+        let sections = [
+            inputs,
+            tree::render(&self.report.contents, self.options.all),
+            self.findings()?,
+            self.conclusion(),
+            self.advice(),
+        ];
         out.write_str(&sections.iter().filter(|section| !section.is_empty()).join("\n"))
     }
 }
@@ -57,6 +62,7 @@ impl Text<'_> {
 
     fn input(&self, input: &Input) -> String {
         let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes)];
+        facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
         facts.extend(input.key.iter().map(|key| format!("under {key}")));
         if input.files != [input.location.as_str()] {
             let relative = input.files.iter().map(|file| {
@@ -71,7 +77,8 @@ impl Text<'_> {
 
     fn findings(&self) -> Result<String, fmt::Error> {
         let mut text = String::new();
-        for group in self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity)) {
+        let groups = self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity));
+        for group in groups.filter(|group| group[0].code != "merge") {
             let most = if group[0].code == "proposed-rule" { RULES_SHOWN } else { SHOWN };
             let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
             for Finding { severity, message, .. } in &group[..shown] {
@@ -87,6 +94,11 @@ impl Text<'_> {
             }
         }
         Ok(text)
+    }
+
+    fn advice(&self) -> String {
+        let advice = self.report.findings.iter().filter(|finding| finding.code == "merge");
+        advice.map(|finding| self.paint(Style::new().bold(), escaped(&finding.message)) + "\n").collect()
     }
 
     fn conclusion(&self) -> String {
@@ -111,7 +123,7 @@ impl Text<'_> {
     }
 }
 
-fn tally(counts: &Counts) -> String {
+pub(super) fn tally(counts: &Counts) -> String {
     let listed = |counts: &[(u64, &str)]| {
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, status)| format!("{count} {status}")).join(", ")
     };

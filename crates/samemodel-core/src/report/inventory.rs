@@ -10,6 +10,9 @@ pub struct Input {
     pub role: String,
     /// As the user gave it.
     pub location: String,
+    /// The commit that was read, for a model on the Hub.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
     /// The formats of its files.
     pub format: String,
     /// The weight files that were read.

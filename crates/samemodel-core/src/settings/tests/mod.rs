@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::bytes::{Place, locate};
+use crate::bytes::{Locator, Place};
 use crate::report::Severity;
 
 /// A package in a temporary folder.
@@ -60,7 +60,9 @@ impl Sample {
     }
 
     fn folder(&self) -> Folder {
-        let Place::Folder(folder) = locate(self.0.path()).unwrap() else { panic!("not a folder") };
+        let Place::Folder(folder) = Locator::new(false, &Default::default()).locate(self.0.path()).unwrap() else {
+            panic!("not a folder")
+        };
         folder
     }
 }
