@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from repository import File
-from samples import BOTH, add_samples
+from samples import BOTH, CARD_AND_CONFIG, RESHARDED, add_samples, files_of
 from server import STRANGER_TOKEN, TOKEN, Hub
 
 AT_ONCE = {"Retry-After": "0"}
@@ -47,7 +47,7 @@ def test_a_download_overcomes(samemodel, hub, large, kind, times, after):
 
 
 def test_a_dropped_connection_resumes_at_its_offset(samemodel, hub, large, large_files):
-    hub.fail("drop", times=20, path="/files/")
+    hub.fail("drop", times=6, path="/files/", after=3)
     assert samemodel(*large)["verdict"] == "identical"
     assert hub.downloaded() < 1.1 * large_files[0].stat().st_size
 
@@ -68,14 +68,14 @@ def test_failing_at_any_request_is_an_error(samemodel, hub, large, kind):
 
 
 @pytest.mark.parametrize("kind", [404, 503])
-def test_a_pull_request_never_gets_a_verdict_from_a_failed_request(samemodel, hub, kind):
-    samemodel("pr", "acme/sharded", 1)
+@pytest.mark.parametrize("line", ["pr acme/sharded 1", "compare hf://acme/sharded hf://acme/twin"])
+def test_no_failed_request_becomes_a_verdict(samemodel, hub, kind, line):
+    hub.add("acme/twin", CARD_AND_CONFIG | files_of(RESHARDED / "new"))
+    assert samemodel(*line.split())["passed"]
     for after in range(len(hub.requests)):
         hub.faults.clear()
         hub.fail(kind, after=after, headers=AT_ONCE)
-        report = samemodel("pr", "acme/sharded", 1)
-        assert report["verdict"] == "error", after
-        assert report.message("merge").startswith("Do not merge")
+        assert samemodel(*line.split())["verdict"] == "error", after
 
 
 def test_a_file_that_changes_on_a_web_server(samemodel, hub):

@@ -32,7 +32,7 @@ def test_it_understands_the_refusals(api, hub, tmp_path):
     with pytest.raises(errors.GatedRepoError):
         api.hf_hub_download("acme/gated", "config.json", cache_dir=tmp_path, token=STRANGER_TOKEN)
     with pytest.raises(errors.RepositoryNotFoundError):
-        api.model_info("acme/absent")
+        api.model_info("acme/absent", token=STRANGER_TOKEN)
     with pytest.raises(errors.RevisionNotFoundError):
         api.model_info("acme/single", revision="absent")
 
