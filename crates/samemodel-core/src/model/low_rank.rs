@@ -3,6 +3,7 @@
 use fearless_simd::{Level, dispatch};
 
 use super::{Compute, Dtype, FloatFormat, Region, Tensor};
+use crate::bytes::Wants;
 use crate::fault::Result;
 
 /// Bounds the memory of the factors' slices.
@@ -86,6 +87,10 @@ fn write(values: impl Iterator<Item = f64>, out: &mut [u8]) {
 struct Merged(LowRankUpdate);
 
 impl Compute for Merged {
+    fn announce(&self, region: &Region, wants: &mut Wants) {
+        self.0.weight.announce(region, wants);
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let (left, right) = self.0.factors(region)?;
         write(
@@ -104,6 +109,10 @@ impl Compute for Merged {
 struct Slack(LowRankUpdate);
 
 impl Compute for Slack {
+    fn announce(&self, region: &Region, wants: &mut Wants) {
+        self.0.weight.announce(region, wants);
+    }
+
     /// The product is summed in f32 and rounded up to three times; the sum is rounded once by each program.
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let update = &self.0;
