@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::tiling::Tiling;
+use crate::bytes::{Wants, with_threads_for};
 use crate::fault::Result;
 use crate::model::{Region, Tensor};
 use crate::progress::Progress;
@@ -42,6 +43,7 @@ fn byte_len(job: &impl Job) -> u64 {
 pub fn run<J: Job>(jobs: &[J], progress: &Progress) -> Result<Vec<J::Total>> {
     progress.add_work(jobs.iter().map(byte_len).fold(0, u64::saturating_add));
     let mut totals: Vec<J::Total> = jobs.iter().map(|_| J::Total::default()).collect();
+    let is_remote = jobs.iter().any(|job| job.operands().iter().any(|tensor| tensor.is_remote()));
     let mut batches = Vec::new();
     let (mut jobs, mut slots) = (jobs, &mut totals[..]);
     while !jobs.is_empty() {
@@ -53,15 +55,22 @@ pub fn run<J: Job>(jobs: &[J], progress: &Progress) -> Result<Vec<J::Total>> {
         let count = jobs.iter().take_while(fits).count().max(1);
         batches.extend(jobs.split_off(..count).zip(slots.split_off_mut(..count)));
     }
-    batches.into_par_iter().with_max_len(1).try_for_each(|(jobs, slots)| run_batch(jobs, slots, progress))?;
+    let run_all = |(jobs, slots)| run_batch(jobs, slots, is_remote, progress);
+    with_threads_for(is_remote, || batches.into_par_iter().with_max_len(1).try_for_each(run_all))?;
     Ok(totals)
 }
 
-fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], progress: &Progress) -> Result<()> {
-    for (job, slot) in jobs.iter().zip(slots) {
-        let operands = job.operands();
-        let tiling = Tiling::new(&operands);
-        *slot = Sweep { job, operands, tiling: &tiling, progress }.run(0..tiling.count())?;
+fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], is_remote: bool, progress: &Progress) -> Result<()> {
+    let sweeps = || jobs.iter().map(|job| Sweep::new(job, is_remote, progress));
+    if let [job] = jobs {
+        let sweep = Sweep::new(job, is_remote, progress);
+        slots[0] = sweep.split(sweep.tiles())?;
+    } else {
+        let announce = |wants: &mut Wants| sweeps().for_each(|sweep| sweep.announce(sweep.tiles(), wants));
+        let _held = is_remote.then(|| Wants::fetch(announce)).transpose()?;
+        for (sweep, slot) in sweeps().zip(slots) {
+            *slot = sweep.read(sweep.tiles())?;
+        }
     }
     progress.advance(jobs.iter().map(byte_len).filter(|&bytes| bytes <= TASK_BYTES).sum());
     Ok(())
@@ -70,22 +79,46 @@ fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], progress: &Progress) ->
 struct Sweep<'a, J> {
     job: &'a J,
     operands: Operands<'a>,
-    tiling: &'a Tiling,
+    tiling: Tiling,
+    is_remote: bool,
     progress: &'a Progress,
 }
 
-impl<J: Job> Sweep<'_, J> {
+impl<'a, J: Job> Sweep<'a, J> {
+    fn new(job: &'a J, is_remote: bool, progress: &'a Progress) -> Self {
+        let operands = job.operands();
+        Self { job, tiling: Tiling::new(&operands), operands, is_remote, progress }
+    }
+
+    fn tiles(&self) -> Range<u64> {
+        0..self.tiling.count()
+    }
+
+    fn element_bytes(&self) -> u64 {
+        self.operands.iter().map(|tensor| tensor.dtype.width() as u64).sum()
+    }
+
     /// Halves at fixed points, so that totals merge in the same order on any number of threads.
-    fn run(&self, tiles: Range<u64>) -> Result<J::Total> {
+    fn split(&self, tiles: Range<u64>) -> Result<J::Total> {
         let count = tiles.end - tiles.start;
-        let element_bytes: u64 = self.operands.iter().map(|tensor| tensor.dtype.width() as u64).sum();
-        if count > 1 && count * self.tiling.elements_per_tile() * element_bytes > TASK_BYTES {
+        if count > 1 && count * self.tiling.elements_per_tile() * self.element_bytes() > TASK_BYTES {
             let middle = tiles.start + count / 2;
-            let (earlier, later) = rayon::join(|| self.run(tiles.start..middle), || self.run(middle..tiles.end));
+            let (earlier, later) = rayon::join(|| self.split(tiles.start..middle), || self.split(middle..tiles.end));
             let mut total = earlier?;
             J::merge(&mut total, later?);
             return Ok(total);
         }
+        let _held = self.is_remote.then(|| Wants::fetch(|wants| self.announce(tiles.clone(), wants))).transpose()?;
+        self.read(tiles)
+    }
+
+    fn announce(&self, tiles: Range<u64>, wants: &mut Wants) {
+        for tile in tiles.take_while(|_| !self.job.is_settled()).map(|index| self.tiling.tile(index)) {
+            self.operands.iter().for_each(|tensor| tensor.announce(&tile, wants));
+        }
+    }
+
+    fn read(&self, tiles: Range<u64>) -> Result<J::Total> {
         self.progress.check_not_cancelled()?;
         let (mut total, mut elements) = (J::Total::default(), 0);
         for tile in tiles.map(|index| self.tiling.tile(index)) {
@@ -95,7 +128,7 @@ impl<J: Job> Sweep<'_, J> {
             }
         }
         if byte_len(self.job) > TASK_BYTES {
-            self.progress.advance(elements * element_bytes);
+            self.progress.advance(elements * self.element_bytes());
         }
         Ok(total)
     }
