@@ -14,6 +14,10 @@ use samemodel_core::{Progress, Report, check, compare, inspect};
 use arguments::{Cli, Command};
 use output::Output;
 
+/// With 100,000 tensors, the system allocator's page faults take longer than reading the weights.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,

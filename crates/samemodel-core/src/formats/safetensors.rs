@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use itertools::Itertools;
+use foldhash::{HashSet, HashSetExt};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 
@@ -57,7 +57,8 @@ pub fn read(file: &Bytes) -> Result<Model> {
     let header = parser.deserialize_map(Header::default()).and_then(|header| parser.end().map(|()| header));
     let Header { mut tensors, metadata } =
         header.map_err(|error| Fault::damaged(name, format_args!("in its header, {error}")))?;
-    if let Some(repeated) = tensors.iter().map(|(name, _)| name).duplicates().next() {
+    let mut seen = HashSet::with_capacity(tensors.len());
+    if let Some((repeated, _)) = tensors.iter().find(|(name, _)| !seen.insert(name)) {
         let message =
             format!("{name} holds two tensors named {repeated}, and loaders disagree on which wins. Save it again.");
         return Err(Fault::broken("duplicate-name", message));
@@ -79,7 +80,7 @@ fn declared_ties(metadata: BTreeMap<String, String>, tensors: &[(String, Describ
     if metadata.keys().all(|key| key == "format") {
         return Vec::new();
     }
-    let stored: foldhash::HashSet<_> = tensors.iter().map(|(name, _)| name).collect();
+    let stored: HashSet<_> = tensors.iter().map(|(name, _)| name).collect();
     let ties = metadata.into_iter().filter(|(dropped, kept)| stored.contains(kept) && !stored.contains(dropped));
     ties.map(|(dropped, kept)| DeclaredTie { dropped, kept }).collect()
 }

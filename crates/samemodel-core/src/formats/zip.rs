@@ -10,10 +10,12 @@ use rawzip::{CompressionMethod, ReaderAt, ZipLocator};
 use crate::bytes::{Blob, Bytes, Derivation, Inflated, Provenance, Wants};
 use crate::fault::{Fault, Result};
 use crate::limits;
+use crate::model::scratch;
 
 const LOCAL_HEADER_BYTES: usize = 30;
 /// A generous guess at a local header with its name and padding.
 const USUAL_HEADER_BYTES: u64 = 512;
+const SMALL_RECORD_BYTES: usize = 16 << 10;
 const DIRECTORY_BUFFER_BYTES: usize = 256 << 10;
 /// No deflate stream inflates to more than this many times its size.
 const MOST_INFLATION: u64 = 1032;
@@ -147,9 +149,24 @@ impl Record {
         if let Some(&start) = self.start.get() {
             return Ok(start);
         }
-        let [b'P', b'K', 3, 4, .., name_low, name_high, extra_low, extra_high] =
-            self.file.read_array::<LOCAL_HEADER_BYTES>(self.header)?
-        else {
+        self.note_start(self.file.read_array(self.header)?)
+    }
+
+    /// For a tiny tensor, a second system call would cost more than all the rest.
+    fn read_with_header(&self, buffer: &mut [u8]) -> Result<()> {
+        let guess = (USUAL_HEADER_BYTES + buffer.len() as u64).min(self.file.len() - self.header);
+        let mut both = scratch::buffer((guess as usize).max(LOCAL_HEADER_BYTES));
+        self.file.read_at(self.header, &mut both)?;
+        let start = self.note_start(std::array::from_fn(|at| both[at]))?;
+        match both.get((start - self.header) as usize..).and_then(|data| data.get(..buffer.len())) {
+            Some(data) => buffer.copy_from_slice(data),
+            None => self.file.read_at(start, buffer)?,
+        }
+        Ok(())
+    }
+
+    fn note_start(&self, header: [u8; LOCAL_HEADER_BYTES]) -> Result<u64> {
+        let [b'P', b'K', 3, 4, .., name_low, name_high, extra_low, extra_high] = header else {
             return Err(Fault::damaged(self.name(), format_args!("there is no zip record at byte {}", self.header)));
         };
         let variable = u64::from(u16::from_le_bytes([name_low, name_high]))
@@ -169,6 +186,9 @@ impl Blob for Record {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
+        if self.start.get().is_none() && offset == 0 && buffer.len() <= SMALL_RECORD_BYTES {
+            return self.read_with_header(buffer);
+        }
         self.file.read_at(self.start()? + offset, buffer)
     }
 

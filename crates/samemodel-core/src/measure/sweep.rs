@@ -133,11 +133,25 @@ impl<'a, J: Job> Sweep<'a, J> {
         Ok(total)
     }
 
+    /// An operand stored across the grain is read a whole tile at a time. The others follow it in
+    /// bands that stay in the cache.
     fn visit(&self, tile: &Region, total: &mut J::Total) -> Result<()> {
-        let buffers = self.operands.iter().map(|tensor| tensor.read_buffer(tile));
-        let buffers: SmallVec<[_; 3]> = buffers.collect::<Result<_>>()?;
-        let data: SmallVec<[&[u8]; 3]> = buffers.iter().map(|buffer| &**buffer).collect();
-        self.job.visit(tile, &data, total);
+        let read_whole =
+            |(tensor, &is_across): (&&Tensor, _)| bool::then(is_across, || tensor.read_buffer(tile)).transpose();
+        let whole: SmallVec<[_; 3]> =
+            self.operands.iter().zip(self.tiling.across()).map(read_whole).collect::<Result<_>>()?;
+        for (band, start) in self.tiling.bands(tile) {
+            let mut streamed: SmallVec<[_; 3]> = SmallVec::new();
+            for (tensor, _) in self.operands.iter().zip(&whole).filter(|(_, whole)| whole.is_none()) {
+                streamed.push(tensor.read_buffer(&band)?);
+            }
+            let mut streamed = streamed.iter().map(|buffer| &**buffer);
+            let data = self.operands.iter().zip(&whole).filter_map(|(tensor, whole)| {
+                let bytes = |elements: u64| elements as usize * tensor.dtype.width();
+                whole.as_ref().map(|whole| &whole[bytes(start)..][..bytes(band.elements())]).or_else(|| streamed.next())
+            });
+            self.job.visit(&band, &data.collect::<SmallVec<[_; 3]>>(), total);
+        }
         Ok(())
     }
 }

@@ -16,6 +16,9 @@ pub struct Tiling {
     tile: Dims,
     /// Tiles along each axis.
     grid: Dims,
+    /// For each tensor, whether it is stored in another order than row-major.
+    across: SmallVec<[bool; 3]>,
+    band_elements: u64,
 }
 
 impl Tiling {
@@ -23,13 +26,15 @@ impl Tiling {
     pub fn new(tensors: &[&Tensor]) -> Self {
         let shape: Dims = tensors[0].shape().into();
         let width = tensors.iter().map(|tensor| tensor.dtype.width() as u64).max().unwrap_or(1);
+        let mut across = smallvec![false; tensors.len()];
         let tile = if tensors[0].elements() * width <= STREAMING_BYTES {
             shape.clone()
         } else {
             let long_axes =
                 |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
             let mut orders: SmallVec<[SmallVec<[usize; 4]>; 3]> = tensors.iter().map(long_axes).collect();
-            let is_row_major = orders.iter().all(|order| order.iter().rev().is_sorted());
+            across = orders.iter().map(|order| !order.iter().rev().is_sorted()).collect();
+            let is_row_major = !across.contains(&true);
             // Short runs cost a disk far less than a network, so remote tensors alone decide.
             if !is_row_major && tensors.iter().any(|tensor| tensor.is_remote()) {
                 orders = tensors.iter().filter(|tensor| tensor.is_remote()).map(long_axes).collect();
@@ -37,7 +42,27 @@ impl Tiling {
             grow(&shape, &orders, if is_row_major { STREAMING_BYTES } else { CROSSING_BYTES } / width)
         };
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
-        Self { shape, tile, grid }
+        Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width }
+    }
+
+    pub fn across(&self) -> &[bool] {
+        &self.across
+    }
+
+    /// `tile` in stretches that fit the cache, each with the number of elements before it.
+    pub fn bands(&self, tile: &Region) -> impl Iterator<Item = (Region, u64)> {
+        let (mut done, total) = (0, tile.elements());
+        std::iter::from_fn(move || {
+            let mut band = match total - done {
+                0 => return None,
+                left if left == total && total <= self.band_elements => Region::whole(&tile.extent),
+                left => Region::run_at(&tile.extent, done, left.min(self.band_elements)),
+            };
+            band.start.iter_mut().zip(&tile.start).for_each(|(start, origin)| *start += origin);
+            let before = done;
+            done += band.elements();
+            Some((band, before))
+        })
     }
 
     pub fn count(&self) -> u64 {

@@ -13,6 +13,7 @@ use crate::fault::Result;
 /// Reading through a gap this small costs less than another system call.
 const SMALL_GAP_BYTES: u64 = 1024;
 const SPAN_BYTES: u64 = 256 << 10;
+const SLAB_BYTES: u64 = 120 << 10;
 /// Over a network, a gap must be this wide before a request for each row pays.
 const WIDE_GAP_BYTES: u64 = 1 << 20;
 
@@ -130,8 +131,20 @@ impl View {
         order.retain(|axis| self.strides[*axis] > 0);
         order.sort_by_key(|&axis| Reverse(self.strides[axis]));
 
+        let offset = self.offset_of(&region.start, dtype);
+        if order.is_sorted() && !is_broadcast {
+            self.pack(offset, &self.runs(&order, extent), width as u64, out)?;
+        } else {
+            self.rearrange(offset, &order, extent, width as u64, out)?;
+        }
+        self.storage.normalise(dtype, out);
+        Ok(())
+    }
+
+    /// The axes of `order`, with neighbours joined where no gap parts them.
+    fn runs(&self, order: &[usize], extent: &[u64]) -> SmallVec<[Run; 4]> {
         let mut runs: SmallVec<[Run; 4]> = SmallVec::new();
-        for &axis in &order {
+        for &axis in order {
             let run = Run { extent: extent[axis], stride: self.strides[axis] };
             match runs.last_mut() {
                 Some(outer) if Some(outer.stride) == run.extent.checked_mul(run.stride) => {
@@ -140,21 +153,28 @@ impl View {
                 _ => runs.push(run),
             }
         }
+        runs
+    }
 
-        let offset = self.offset_of(&region.start, dtype);
-        if order.is_sorted() && !is_broadcast {
-            self.pack(offset, &runs, width as u64, out)?;
-        } else {
-            let (mut packed_strides, mut count): (Dims, u64) = (smallvec![0; extent.len()], 1);
-            for &axis in order.iter().rev() {
-                packed_strides[axis] = count;
-                count *= extent[axis];
-            }
-            let mut packed = scratch::buffer(count as usize * width);
-            self.pack(offset, &runs, width as u64, &mut packed)?;
-            gather::copy(&packed, out, &gather::axes(extent, &packed_strides, &row_major_strides(extent)), width);
+    /// Slab by slab along the outermost stored axis, so that each is moved while it is still in the cache.
+    fn rearrange(&self, offset: u64, order: &[usize], extent: &[u64], width: u64, out: &mut [u8]) -> Result<()> {
+        let (mut packed_strides, mut count): (Dims, u64) = (smallvec![0; extent.len()], 1);
+        for &axis in order.iter().rev() {
+            packed_strides[axis] = count;
+            count *= extent[axis];
         }
-        self.storage.normalise(dtype, out);
+        let (outer, out_strides) = (order.first().copied().unwrap_or_default(), row_major_strides(extent));
+        let layer_bytes = packed_strides[outer] * width;
+        let thickness =
+            SLAB_BYTES.checked_div(layer_bytes).map_or(extent[outer], |layers| (layers + 1).next_multiple_of(64));
+        let mut slab: Dims = extent.into();
+        for first in (0..extent[outer]).step_by(thickness as usize) {
+            slab[outer] = thickness.min(extent[outer] - first);
+            let mut packed = scratch::buffer((slab[outer] * layer_bytes).max(width) as usize);
+            self.pack(offset + first * self.strides[outer] * width, &self.runs(order, &slab), width, &mut packed)?;
+            let target = &mut out[(first * out_strides[outer] * width) as usize..];
+            gather::copy(&packed, target, &gather::axes(&slab, &packed_strides, &out_strides), width as usize);
+        }
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use crate::fault::{Fault, Result};
 use crate::measure::{Claim, Comparison, Meter, Tolerance};
 use crate::model::{Item, Model, Tensor};
 use crate::names;
-use crate::report::Finding;
+use crate::report::{Finding, Step};
 
 const MOST_CANDIDATES: usize = 32;
 const COPY_WORDS: &str =
@@ -107,8 +107,8 @@ fn within<'m>(slots: &[Slot<'m>], path: &str, policy: &Policy) -> Vec<Slot<'m>> 
 
 struct Candidate<'m> {
     path: &'m str,
-    /// More links, fewer steps, then more tensors held directly.
-    fit: (usize, Reverse<usize>, usize),
+    /// More links, more of them by rules, fewer by prefixes, then more tensors held directly.
+    fit: (usize, usize, Reverse<usize>, usize),
     items: HashSet<*const Item>,
     claims: Vec<Claim>,
 }
@@ -165,9 +165,15 @@ fn try_on<'m>(side: Side, path: &'m str, slots: &[Vec<Slot<'m>>; 2], policy: &Po
             (link.expected.as_ref().ok()?.value().tensor()?, matcher.slots[Side::Export][link.export].item.tensor()?);
         Some(Claim::agrees(expected.clone(), actual.clone(), tolerance))
     });
+    let with_step = |test: fn(Step) -> bool| links().filter(|link| link.via.iter().copied().any(test)).count();
     Ok(Candidate {
         path,
-        fit: (links().count(), Reverse(links().map(|link| link.via.len()).sum()), direct),
+        fit: (
+            links().count(),
+            with_step(|step| step != Step::Prefix),
+            Reverse(with_step(|step| step == Step::Prefix)),
+            direct,
+        ),
         items: links()
             .map(|link| std::ptr::from_ref(matcher.slots[side][[link.sources[0], link.export][side]].item))
             .collect(),

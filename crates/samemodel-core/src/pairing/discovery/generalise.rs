@@ -1,8 +1,10 @@
 //! From matches of single tensors to rules over layer numbers.
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 use std::ops::Range;
 
+use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -30,15 +32,8 @@ struct Draft {
 
 /// The rules, and the matches that go against the pattern of the rest.
 pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>, Vec<&'a Match<'m>>) {
-    let options: Vec<_> = matches.par_iter().map(drafts).collect();
-    let mut support: HashMap<&Draft, usize> = HashMap::default();
-    options.iter().flatten().for_each(|draft| *support.entry(draft).or_default() += 1);
-    let best = options
-        .iter()
-        .map(|drafts| drafts.iter().max_by_key(|draft| (support[draft], draft.whole, Reverse(draft.embedded))));
-    let chosen = best.zip(matches).enumerate().filter_map(|(at, (draft, found))| Some((at, draft?, found)));
-    let mut groups = names::group_by(chosen, |(_, draft, _)| *draft);
-    groups.sort_by_key(|group| Reverse((group.len(), group[0].1.whole)));
+    let mut groups = by_best_draft(matches);
+    groups.sort_by_key(|(draft, group)| Reverse((group.len(), draft.whole)));
 
     let known: HashSet<&str> = exports
         .iter()
@@ -46,8 +41,8 @@ pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>,
         .chain(matches.iter().flat_map(|found| found.exports.iter().copied()))
         .collect();
     let (mut general, mut accepted, mut outliers): (Vec<(Rule, usize)>, Vec<_>, Vec<_>) = Default::default();
-    for group in groups {
-        let (first, draft, found) = group[0];
+    for (draft, group) in groups {
+        let (first, found) = (group[0], &matches[group[0]]);
         let Ok(rule) =
             Rule::parse(&draft.patterns[..draft.sources], &draft.patterns[draft.sources..], draft.arrangement)
         else {
@@ -65,7 +60,7 @@ pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>,
             }
         };
         if general.iter().any(overrules) {
-            outliers.extend(group.iter().map(|(.., found)| *found));
+            outliers.extend(group.iter().map(|&at| &matches[at]));
             continue;
         }
         if draft.whole + draft.embedded > 0 && general.len() < 4096 {
@@ -78,6 +73,25 @@ pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>,
     // The first rule that fits applies, so the specific ones go first.
     accepted.sort_by_key(|(order, _)| *order);
     (merge_siblings(accepted.into_iter().map(|(_, rule)| rule).collect()), outliers)
+}
+
+/// Groups the matches by the draft that each shares with the most others. Drafts are counted by
+/// their hashes, since a large model has several hundred thousand.
+fn by_best_draft(matches: &[Match]) -> Vec<(Draft, Vec<usize>)> {
+    let hasher = FixedState::default();
+    let summarise = |draft: Draft| (hasher.hash_one(&draft), draft.whole as u8, draft.embedded as u8);
+    let options: Vec<Vec<_>> =
+        matches.par_iter().map(|found| drafts(found).into_iter().map(summarise).collect()).collect();
+    let mut support: HashMap<u64, usize> = HashMap::default();
+    options.iter().flatten().for_each(|(hash, ..)| *support.entry(*hash).or_default() += 1);
+    let best = |at: usize| {
+        options[at]
+            .iter()
+            .position_max_by_key(|(hash, whole, embedded)| (support[hash], whole, Reverse(embedded)))
+            .unwrap_or_default()
+    };
+    let groups = names::group_by(0..matches.len(), |&at| options[at][best(at)].0);
+    groups.into_iter().map(|group| (drafts(&matches[group[0]]).swap_remove(best(group[0])), group)).collect()
 }
 
 /// `layers.4` may rightly become `head`, but hardly `blocks.4.qq` or `blocks.5.q`.

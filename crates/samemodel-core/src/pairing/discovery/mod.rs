@@ -14,10 +14,12 @@ use crate::fault::Result;
 use crate::measure::{Claim, Meter};
 use crate::model::{Model, Tensor};
 use crate::names::{self, counted};
-use crate::report::{Cause, Entry, Finding};
+use crate::report::{Cause, Entry, Finding, Step};
 
 /// Findings for rules; the rest stand only in the rules file.
 const MOST_LISTED: usize = 200;
+/// A claim holds two tensors, so a model's worth of them would outweigh the model.
+const CLAIMS_AT_ONCE: usize = 4096;
 
 /// A tensor that found no partner.
 #[derive(Clone, Copy)]
@@ -95,27 +97,34 @@ fn transposed_in_place(entries: &[Entry]) -> Vec<Match<'_>> {
 /// Reads what the new rules pair, and says how much they explain.
 fn verdict_on(
     trial: &Plan,
-    already_paired: &HashSet<(&str, &Vec<crate::report::Step>)>,
+    already_paired: &HashSet<(&str, &Vec<Step>)>,
     outliers: &[&Match],
     rules: usize,
     policy: &Policy,
     meter: &Meter,
 ) -> Result<Vec<Finding>> {
-    let (mut names, mut claims, mut faulty, mut unpaired) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut names, mut tensors, mut faulty, mut unpaired) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for pair in &trial.pairs {
         let name = pair.export.unwrap_or_else(|| pair.sources[0]);
         match &pair.work {
             Work::Compare { expected, actual, .. } if !already_paired.contains(&(name, &pair.via)) => {
                 let Some((expected, actual)) = expected.value().tensor().zip(actual.tensor()) else { continue };
                 names.push(name);
-                claims.push(Claim::agrees(expected.clone(), actual.clone(), policy.tolerance.or_a_cast()));
+                tensors.push((expected, actual));
             }
             Work::Misfit(_) => faulty.push(name),
             Work::Missing(_) | Work::Extra(_) => unpaired.push(name),
             _ => {}
         }
     }
-    let truths = meter.prove(&claims)?;
+    let claim = |&(expected, actual): &(&Tensor, &Tensor)| {
+        Claim::agrees(expected.clone(), actual.clone(), policy.tolerance.or_a_cast())
+    };
+    let truths: Vec<_> = tensors
+        .chunks(CLAIMS_AT_ONCE)
+        .map(|some| meter.prove(&some.iter().map(claim).collect_vec()))
+        .flatten_ok()
+        .try_collect()?;
     faulty.extend(names.iter().zip(&truths).filter(|(_, holds)| !**holds).map(|(name, _)| *name));
     let is_new = |name: &&str| !faulty.contains(name);
     let strays: Vec<_> = outliers
@@ -128,12 +137,13 @@ fn verdict_on(
     faulty.extend(strays);
 
     let explained = counted(truths.iter().filter(|holds| **holds).count(), "tensor");
-    let cast =
-        if claims.iter().any(|claim| claim.expected.dtype != claim.actual.dtype) && !policy.tolerance.allow_rounding {
-            " and --allow-cast"
-        } else {
-            ""
-        };
+    let cast = if tensors.iter().any(|(expected, actual)| expected.dtype != actual.dtype)
+        && !policy.tolerance.allow_rounding
+    {
+        " and --allow-cast"
+    } else {
+        ""
+    };
     let mut summary = format!(
         "{} would explain {explained}. Save with --write-rules FILE, read them, then pass --rules FILE{cast}.",
         counted(rules, "rule")

@@ -2,9 +2,10 @@
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use rayon::prelude::*;
 use smallvec::{SmallVec, smallvec};
 
-use super::{Loose, Match, neighbours};
+use super::{CLAIMS_AT_ONCE, Loose, Match, neighbours};
 use crate::fault::Result;
 use crate::measure::{Claim, Meter, Print, Tolerance};
 use crate::model::{Dtype, Tensor};
@@ -142,7 +143,11 @@ impl<'m> Pool<'_, 'm> {
 
     /// Finds the order, axis and orientation of each lead. Values are read only where shapes leave a choice.
     pub fn settle(&mut self, leads: Vec<Lead>) -> Result<()> {
-        let options: Vec<_> = leads.iter().map(|lead| self.arrangements(lead)).collect();
+        leads.chunks(CLAIMS_AT_ONCE).try_for_each(|leads| self.settle_some(leads))
+    }
+
+    fn settle_some(&mut self, leads: &[Lead]) -> Result<()> {
+        let options: Vec<_> = leads.par_iter().map(|lead| self.arrangements(lead)).collect();
         let claims =
             options.iter().filter(|options| options.len() > 1).flatten().flat_map(|(_, claims)| claims.iter().cloned());
         let mut truths = self.meter.prove(&claims.collect_vec())?.into_iter();
