@@ -1,0 +1,114 @@
+// Chooses the columns for a comparison or an inventory, and draws the page.
+
+/** A figure is undefined where it was not measured, and null where it is not finite. */
+function numberColumn(title, figureOf, format = formatFigure) {
+  return {
+    title,
+    kind: "number",
+    key: (row) => (figureOf(row) === null ? Infinity : figureOf(row)),
+    cell: (row) => figureOf(row) !== undefined && format(figureOf(row)),
+  };
+}
+
+function wordsColumn(title, wordsOf, detailOf = () => undefined) {
+  return {
+    title,
+    kind: "words",
+    key: (row) => wordsOf(row) || detailOf(row) || undefined,
+    cell: (row) => [wordsOf(row), detailOf(row) && html("small", {}, detailOf(row))],
+  };
+}
+
+function drawName(entry) {
+  const name = nameOf(entry);
+  const sources = (entry.sources ?? [entry.source]).filter((source) => source !== null && source !== name);
+  const kept = entry.export !== null && entry.export !== name;
+  return [
+    breakable(name),
+    sources.length > 0 && html("small", {}, `from ${sources.join(", ")}`),
+    kept && html("small", {}, `kept as ${entry.export}`),
+  ];
+}
+
+function drawStatus({ status }) {
+  return html("span", { class: `status ${STATUSES[status].tone}` }, `${STATUSES[status].sign} ${status}`);
+}
+
+function drawMismatched({ stats }) {
+  if (!stats) return undefined;
+  return [formatCount(stats.mismatched), stats.first_index && html("small", {}, `first [${stats.first_index.join(", ")}]`)];
+}
+
+const formatCosine = (cosine) => (cosine === null ? "undefined" : cosine.toFixed(6));
+
+function showComparison(entries) {
+  const table = new Table({
+    rows: entries,
+    columns: [
+      { title: "Name", kind: "name", key: (entry) => naturalKey(nameOf(entry)), cell: drawName },
+      { title: "Status", key: rankOf, cell: drawStatus },
+      wordsColumn("Cause", (entry) => entry.cause, (entry) => entry.passes_with && `passes with ${entry.passes_with}`),
+      { ...wordsColumn("Steps", (entry) => entry.via.join(", ")), kind: "steps" },
+      { ...numberColumn("Mismatched", (entry) => entry.stats?.mismatched), cell: drawMismatched },
+      numberColumn("Max abs", (entry) => entry.stats?.max_abs),
+      numberColumn("Mean abs", (entry) => entry.stats?.mean_abs),
+      numberColumn("Max rel", (entry) => entry.stats?.max_rel),
+      numberColumn("Cosine", (entry) => entry.stats?.cosine, formatCosine),
+    ],
+    sortedBy: "Status",
+    groupOf: (entry) => entry.status,
+    textOf: (entry) => [entry.export, entry.sources ?? entry.source, entry.status, entry.cause, entry.via].join(" "),
+  });
+
+  const layout = arrange(entries);
+  const depths = depthsOf(entries, layout);
+  const hasErrors = entries.some((entry) => errorOf(entry, METRICS[0]) > 0);
+  const chooser = fill(select("#metric"), {}, METRICS.map(({ label }) => html("option", {}, label)));
+  chooser.parentElement.hidden = !hasErrors;
+  const onPick = (label, picked) => table.show(label, picked);
+  const draw = () => {
+    const metric = METRICS[chooser.selectedIndex];
+    drawMap(entries, layout, metric, onPick);
+    if (hasErrors && depths.steps.length > 1) drawPlot(depths, metric, onPick);
+  };
+  chooser.onchange = draw;
+  onEachWidth(draw);
+}
+
+/** Draws now, and again when the width changes: both figures fit their detail to the room that they have. */
+function onEachWidth(draw) {
+  const main = select("main");
+  let width = main.clientWidth;
+  draw();
+  new ResizeObserver(() => {
+    if (width !== main.clientWidth) requestAnimationFrame(draw);
+    width = main.clientWidth;
+  }).observe(main);
+}
+
+function showInventory(contents) {
+  const elementsOf = ({ shape }) => shape?.reduce((product, size) => product * size, 1);
+  const remarkOf = (content) => content.value ?? content.unread ?? (content.tied_to && `tied to ${content.tied_to}`);
+  const figure = (title, field, format) => numberColumn(title, (content) => content.stats?.[field], format);
+  select("#table input").placeholder = "Search names, dtypes and values";
+  new Table({
+    rows: contents,
+    columns: [
+      { title: "Name", kind: "name", key: ({ name }) => naturalKey(name), cell: ({ name }) => breakable(name) },
+      { title: "Dtype", key: ({ dtype }) => dtype, cell: ({ dtype }) => dtype },
+      { title: "Shape", key: elementsOf, cell: ({ shape }) => shape && `[${shape.join(", ")}]` },
+      numberColumn("Size", ({ bytes }) => bytes, formatBytes),
+      ...["Min", "Max", "Mean", "Std"].map((title) => figure(title, title.toLowerCase())),
+      figure("Zeros", "zeros", formatCount),
+      figure("NaN", "nans", formatCount),
+      figure("Infinite", "infinities", formatCount),
+      wordsColumn("Value or remark", remarkOf),
+    ],
+    groupOf: ({ dtype }) => dtype ?? "plain values",
+    textOf: (content) => [content.name, content.dtype, remarkOf(content)].join(" "),
+  });
+}
+
+const [reportEntries, reportContents] = ["#entries", "#contents"].map((id) => JSON.parse(select(id).textContent));
+if (reportEntries.length > 0) showComparison(reportEntries);
+else if (reportContents.length > 0) showInventory(reportContents);

@@ -1,0 +1,75 @@
+//! The report as one self-contained page.
+//!
+//! The verdict and the findings are written here, so they show where scripts are blocked. The map, the plot and the
+//! table are drawn by the page's script from the entries, which it holds as JSON.
+
+use askama::Template;
+
+use super::{escaped, size};
+use crate::names::counted;
+use crate::report::{Finding, Input, Report, Verdict};
+
+/// Findings after these are folded away, so that the map stays within reach.
+const OPEN_FINDINGS: usize = 8;
+
+const STYLE: &str = concat!(include_str!("page.css"), include_str!("figures.css"));
+
+/// The files share one scope, and each uses only those before it.
+const SCRIPT: &str = concat!(
+    include_str!("elements.js"),
+    include_str!("entries.js"),
+    include_str!("map.js"),
+    include_str!("plot.js"),
+    include_str!("table.js"),
+    include_str!("main.js"),
+);
+
+#[derive(Template)]
+#[template(path = "page.html")]
+struct Page<'a> {
+    report: &'a Report,
+    /// A pull request's "safe to merge" or "do not merge", which stands beside the verdict.
+    advice: Option<&'a Finding>,
+    findings: Vec<&'a Finding>,
+}
+
+impl Page<'_> {
+    /// The style class and the sign that stands in for its colour.
+    fn tone(&self) -> (&'static str, &'static str) {
+        match self.report.exit_code() {
+            0 => ("pass", "✓"),
+            1 => ("fail", "✕"),
+            _ => ("unsure", "?"),
+        }
+    }
+
+    fn meaning(&self) -> &'static str {
+        match self.report.verdict {
+            Verdict::Identical => "Same names, dtypes, shapes and bits.",
+            Verdict::Equivalent => "The same numbers, after steps that lose nothing.",
+            Verdict::Close => "Differs only by what was allowed.",
+            Verdict::Sound if self.report.command == "inspect" => "Read to the end.",
+            Verdict::Sound => "No fault was found.",
+            Verdict::Different => "Something differs, is missing or is extra.",
+            Verdict::Broken => "A model is damaged or contradicts itself.",
+            Verdict::Error => "No verdict could be reached.",
+        }
+    }
+}
+
+impl Report {
+    /// One HTML page that needs no other file and makes no request.
+    pub fn to_html(&self) -> String {
+        let (advice, findings): (Vec<_>, _) = self.findings.iter().partition(|finding| finding.code == "merge");
+        Page { report: self, advice: advice.first().copied(), findings }.to_string()
+    }
+}
+
+/// The line under a model's location.
+fn describe(input: &Input) -> String {
+    let files = counted(input.files.len() as u64, "file");
+    let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes), files];
+    facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
+    facts.extend(input.key.iter().map(|key| format!("under {key}")));
+    escaped(&facts.join(" · ")).into_owned()
+}
