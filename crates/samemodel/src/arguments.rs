@@ -7,6 +7,7 @@ use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Req
 
 use crate::output::Output;
 use crate::pr::PrArguments;
+use crate::serve::ServeArguments;
 
 /// Proves that a converted ML model is still the same model, or says what changed.
 #[derive(Parser)]
@@ -55,6 +56,8 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
+    /// Offer pr and compare for Hugging Face models as a web page
+    Serve(ServeArguments),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }

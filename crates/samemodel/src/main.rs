@@ -1,9 +1,11 @@
 //! The `samemodel` command.
 
 mod arguments;
+mod html_file;
 mod output;
 mod pr;
 mod progress_bar;
+mod serve;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
             run("inspect", &output, |progress| inspect(&model, &options.resolve(progress)))
         }
         Command::Pr { arguments, output } => run("pr", &output, |progress| arguments.run(progress)),
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "samemodel", &mut script);
@@ -44,7 +47,6 @@ fn main() -> ExitCode {
 fn run(command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> ExitCode {
     let report = progress_bar::show_during(|progress| catch_unwind(AssertUnwindSafe(|| job(progress))));
     output.emit(
-        &report
-            .unwrap_or_else(|_| Report::failure(command, "bug", "samemodel failed on this input. Please report it.")),
+        report.unwrap_or_else(|_| Report::failure(command, "bug", "samemodel failed on this input. Please report it.")),
     )
 }

@@ -1,13 +1,16 @@
 //! Printing a report, and the exit status.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anstream::{AutoStream, ColorChoice};
 use clap::Args;
 use samemodel_core::{Report, TextOptions};
 
-const NO_VERDICT: u8 = 2;
+use crate::html_file;
+
+pub const NO_VERDICT: u8 = 2;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Output")]
@@ -18,13 +21,19 @@ pub struct Output {
     /// Print the report as Markdown, to paste into a pull request
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
+    /// Also save the report as one self-contained web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Do not cut long lists
     #[arg(long)]
     all: bool,
 }
 
 impl Output {
-    pub fn emit(&self, report: &Report) -> ExitCode {
+    pub fn emit(&self, mut report: Report) -> ExitCode {
+        if let Some(path) = &self.html {
+            html_file::save(&mut report, path);
+        }
         let mut options = TextOptions::default();
         (options.all, options.color) = (self.all, AutoStream::choice(&io::stdout()) != ColorChoice::Never);
         let text = if self.json {
@@ -58,7 +67,7 @@ pub fn wrong_call(error: &clap::Error) -> ExitCode {
             words.iter().filter_map(|word| word.to_str()).find(|word| !word.starts_with('-')).unwrap_or_default();
         let message = error.to_string();
         let report = Report::failure(command, "usage", message.trim().trim_start_matches("error: "));
-        return Output { json: true, ..Output::default() }.emit(&report);
+        return Output { json: true, ..Output::default() }.emit(report);
     }
     error.print().ok();
     if error.use_stderr() { NO_VERDICT.into() } else { ExitCode::SUCCESS }

@@ -1,5 +1,6 @@
 //! The last stage: one report as text or JSON.
 
+mod html;
 mod markdown;
 mod text;
 mod tree;
