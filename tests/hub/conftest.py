@@ -1,14 +1,10 @@
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import synthetic
-from samples import add_samples
-from server import STRANGER_TOKEN, TOKEN, Hub
-
-ROOT = Path(__file__).resolve().parents[2]
+from server import STRANGER_TOKEN, TOKEN
 
 
 class Report(dict):
@@ -40,23 +36,9 @@ class Command:
         return report
 
 
-@pytest.fixture(scope="session")
-def hub_binary():
-    build = ["cargo", "build", "--locked", "-p", "samemodel", "--message-format=json"]
-    messages = map(json.loads, subprocess.check_output(build, cwd=ROOT).splitlines())
-    return next(message["executable"] for message in messages if message.get("executable"))
-
-
 @pytest.fixture
-def hub():
-    with Hub() as hub:
-        add_samples(hub)
-        yield hub
-
-
-@pytest.fixture
-def samemodel(hub_binary, hub, tmp_path):
-    return Command(hub_binary, hub, tmp_path / "home")
+def samemodel(binary, hub, tmp_path):
+    return Command(binary, hub, tmp_path / "home")
 
 
 @pytest.fixture(scope="session")
