@@ -99,8 +99,13 @@ def test_without_layer_numbers_the_plot_follows_the_entries(show, page):
     show("compare", source, nudged(source, {"b": 0.25, "c": math.nan}))
     expect(page.locator("#plot p")).to_contain_text("in the order of the report")
     points = page.locator("#plot circle").all_text_contents()
-    assert points[:2] == ["a: 0", "b: 0.25"]
-    assert points[2] == "c: not finite"
+    assert points == ["a: 0", "b: 0.25", "c: not finite"]
+
+
+def test_a_layer_without_figures_is_not_plotted_as_zero(show, page):
+    show("compare", SOURCE, EXPORT | {"h.0.mlp.weight": [7, 7]})
+    assert page.locator("#plot circle").all_text_contents()[:2] == ["h.1: 0", "h.2: 2.44e-4"]
+    expect(page.locator("#plot p")).to_contain_text("no error was measured")
 
 
 def test_the_table_sorts_searches_and_filters(show, page):

@@ -40,7 +40,10 @@ function summarise(entries, metric) {
     const own = errorOf(entry, metric);
     if (error === undefined || own > error) error = own;
   }
-  return { status: STATUS_ORDER[rank], error };
+  const status = STATUS_ORDER[rank];
+  // A neighbour's zero says nothing of a tensor that differs and has no figures.
+  const isUnknown = error === 0 && entries.some((entry) => !entry.stats && ["different", "close"].includes(entry.status));
+  return { status, error: isUnknown ? undefined : error };
 }
 
 const formatError = (error) => formatFigure(error === Infinity ? null : error);

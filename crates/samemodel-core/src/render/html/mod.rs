@@ -5,6 +5,7 @@
 
 use askama::Template;
 
+use super::text::tally;
 use super::{escaped, size};
 use crate::names::counted;
 use crate::report::{Finding, Input, Report, Verdict};

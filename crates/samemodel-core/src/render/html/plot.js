@@ -58,14 +58,18 @@ function drawPlot(depths, metric, onPick) {
   const labels = runsOf(points, Math.max(1, Math.floor(room / labelPixels)))
     .filter(([{ x }]) => x + labelPixels / 2 - 8 <= width)
     .map(([{ x, first }]) => svg("text", { x, y: PLOT.height - 6, "text-anchor": "middle" }, shorten(first)));
-  const line = svg("polyline", { points: measured.map(({ x, error }) => `${x},${heightOf(error)}`).join(" ") });
+  const strokes = points.map(({ x, error }, index) =>
+    error === undefined ? "" : `${points[index - 1]?.error === undefined ? "M" : "L"}${x},${heightOf(error)}`,
+  );
+  const line = svg("path", { d: strokes.join("") });
   const dots = measured.map(({ x, label, entries, status, error }) => {
     const onclick = () => onPick(label, entries);
     const attributes = { cx: x, cy: heightOf(error), r: runs.length > 60 ? 2.5 : 4, class: STATUSES[status].tone, onclick };
     return svg("circle", attributes, svg("title", {}, `${label}: ${formatError(error)}`));
   });
 
-  const caption = `The ${metric.label} error of the worst tensor, ${depths.order}. A filled point holds one that fails.`;
+  const gaps = measured.length < points.length ? " Where there is no point, no error was measured." : "";
+  const caption = `The ${metric.label} error of the worst tensor, ${depths.order}. A filled point holds one that fails.${gaps}`;
   section.querySelector("p").textContent = caption;
   const frame = { width, height: PLOT.height, role: "img", "aria-label": caption };
   drawing.replaceChildren(svg("svg", frame, grid, labels, line, dots));
