@@ -27,6 +27,11 @@ pub fn unwrapped(name: &str) -> Cow<'_, str> {
     }
 }
 
+/// Layers are numbered, and the ends of a model are not.
+pub fn is_in_a_layer(name: &str) -> bool {
+    name.split('.').any(|segment| segment.parse::<u64>().is_ok())
+}
+
 pub fn last_segment(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }

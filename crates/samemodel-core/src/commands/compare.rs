@@ -7,6 +7,7 @@ use smart_default::SmartDefault;
 use super::output;
 use crate::bytes::Locator;
 use crate::fault::{Fault, Result};
+use crate::judge::soundness;
 use crate::measure::{Meter, Tolerance};
 use crate::package::{Package, Selection};
 use crate::pairing::rules::Rules;
@@ -92,7 +93,7 @@ impl CompareOptions {
 pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &CompareOptions) -> Report {
     let locations = [source.as_ref(), export.as_ref()];
     super::run("compare", Verdict::Identical, options.gate(), |report| {
-        let comparer = Comparer::new(options)?;
+        let mut comparer = Comparer::new(options)?;
         let selection = Selection { variant: options.variant.as_deref(), family: None };
         let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
         let (mut source, export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
@@ -112,6 +113,9 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
             let folder = adapter
                 .folder()
                 .ok_or_else(|| Fault::error("usage", "--adapter takes the adapter's folder, not a file."))?;
+            if adapter::untie(&mut source.model, &adapter.model, &export.model) {
+                comparer.ignored_settings.push("tie_word_embeddings".to_owned());
+            }
             adapter::merge(&mut source.model, &adapter.model, folder, options.allow_cast.then_some(&export.model))?;
             source.files.extend(adapter.files);
         }
@@ -125,6 +129,7 @@ pub(super) struct Comparer<'a> {
     options: &'a CompareOptions,
     rules: Rules,
     tolerance: Tolerance,
+    ignored_settings: Vec<String>,
     pub meter: Meter,
     pub locator: Locator,
     /// See [`Policy::same_loader`].
@@ -139,6 +144,7 @@ impl<'a> Comparer<'a> {
             options,
             rules: options.read_rules()?,
             tolerance: options.tolerance()?,
+            ignored_settings: options.ignore_setting.clone(),
             meter,
             locator,
             same_loader: false,
@@ -199,11 +205,21 @@ impl<'a> Comparer<'a> {
     }
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
-        let Some((source, export)) = source.folder().zip(export.folder()).filter(|_| !self.options.weights_only) else {
+        let Some(exported) = export.layout.as_ref().filter(|_| !self.options.weights_only) else { return Ok(()) };
+        let Some(original) = &source.layout else {
+            // The export's config has no original to be compared with, but it must at least fit the tensors.
+            let contradictions = soundness::tie_flags(&export.model, &self.meter)?;
+            report.findings.extend(contradictions.into_iter().map(|it| Finding::warning(&it.code, it.message)));
             return Ok(());
         };
-        if settings::is_package(source)? || settings::is_package(export)? {
-            report.findings.extend(settings::compare(source, export, &self.options.ignore_setting)?);
+        // The settings stage follows a manifest by itself.
+        let depth = if original.has_manifest || exported.has_manifest { 1 } else { usize::MAX };
+        for source in original.components.iter().take(depth) {
+            if let Some(export) = exported.components.iter().find(|export| export.prefix == source.prefix)
+                && (settings::is_package(&source.folder)? || settings::is_package(&export.folder)?)
+            {
+                report.findings.extend(settings::compare(&source.folder, &export.folder, &self.ignored_settings)?);
+            }
         }
         Ok(())
     }

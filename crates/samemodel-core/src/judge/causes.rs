@@ -148,6 +148,11 @@ impl<'a> Suspect<'a> {
             };
             let claim = Claim::agrees(adjustment.original.clone(), self.actual.clone(), Tolerance::UP_TO_A_CAST);
             found.push(Hypothesis { cause: None, remark: format!("{step}: it equals the source as stored"), claim });
+            if self.expected.dtype != self.actual.dtype {
+                let remark =
+                    format!("rounded from {} to {}, which needs --allow-cast", self.expected.dtype, self.actual.dtype);
+                found.push(self.is(Cause::Rounded, remark, Relation::Agrees(Tolerance::UP_TO_A_CAST)));
+            }
         }
         found.extend(outcome.difference.map(|difference| self.of_values(difference)).unwrap_or_default());
         let layouts = self.of_layout(outcome.difference).into_iter();

@@ -11,7 +11,7 @@ use crate::fault::Result;
 use crate::measure::{Claim, Meter, Profile, Survey, Tolerance};
 use crate::model::{Item, Model, Tensor};
 use crate::names;
-use crate::pairing::{is_training_state, ties};
+use crate::pairing::{is_optimizer_state, is_training_state, ties};
 use crate::report::Finding;
 
 type Held<'m> = (&'m Item, &'m Tensor);
@@ -93,8 +93,8 @@ fn of_values(readable: &[Held], profiles: &[Profile]) -> impl Iterator<Item = Fi
         readable.iter().zip(profiles).filter(move |(held, profile)| test(held, profile)).map(|(held, _)| held)
     };
     // A metric that was never measured is often NaN, and the best loss starts at infinity.
-    fn is_bookkeeping((item, tensor): &Held) -> bool {
-        item.incidental || is_training_state(item) && tensor.shape().is_empty()
+    fn is_bookkeeping((item, _): &Held) -> bool {
+        item.incidental || is_training_state(item) && !is_optimizer_state(item)
     }
     let is_zero_matrix = |(item, tensor): &Held, profile: &Profile| {
         let is_matrix =
@@ -124,7 +124,8 @@ fn of_values(readable: &[Held], profiles: &[Profile]) -> impl Iterator<Item = Fi
     .flatten()
 }
 
-fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
+/// Where a config's `tie_word_embeddings` contradicts the tensors.
+pub fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for flag in model.head_ties.iter().filter(|flag| flag.explicit) {
         let of_kind = |is_kind: fn(&str) -> bool| {
@@ -141,8 +142,8 @@ fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
                 tie.dropped, tie.kept
             );
             findings.push(Finding::broken("tie-flag", message));
-        } else if let (false, true, [], [(embedding, _), ..]) =
-            (flag.tied, flag.expects_head, &heads[..], &embeddings[..])
+        } else if let (false, true, [(embedding, weights), ..]) = (flag.tied, flag.expects_head, &embeddings[..])
+            && !has_any_head(model, weights)
         {
             let message = format!(
                 "tie_word_embeddings is false, but there is no head beside {embedding}, so a loader would make one up. Set the flag to true, or save the head."
@@ -167,4 +168,14 @@ fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
         }
     }
     Ok(findings)
+}
+
+/// Heads go by many names, but each has an axis as long as the vocabulary.
+fn has_any_head(model: &Model, embedding: &Tensor) -> bool {
+    let fits = |tensor: &Tensor| {
+        tensor.shape().len() > 1 && embedding.shape().first().is_some_and(|words| tensor.shape().contains(words))
+    };
+    model.tensors().any(|(name, tensor)| {
+        name.contains("lm_head") || !ties::is_embedding(name) && !names::is_in_a_layer(name) && fits(tensor)
+    })
 }

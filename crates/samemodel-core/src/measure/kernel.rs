@@ -3,8 +3,8 @@
 //! It computes in f64, so it makes the same decisions as [`Difference::add`], to which it hands
 //! every block that holds anything unusual.
 
-use fearless_simd::f64x4;
 use fearless_simd::prelude::*;
+use fearless_simd::{f64x4, i64x4};
 
 use super::difference::{Difference, Marks, Rounding, Sums, Tolerance};
 use crate::model::decode::{self, BLOCK};
@@ -59,11 +59,12 @@ impl Tile<'_> {
         for start in (0..self.elements()).step_by(BLOCK) {
             let count = BLOCK.min(self.elements() - start);
             self.decode(start, count, format, &mut block);
-            let found = if from == to && self.slack.is_none() {
-                block.measure::<S, false>(simd, start, count, self.tolerance)
-            } else {
-                block.measure::<S, true>(simd, start, count, self.tolerance)
-            };
+            let found =
+                match (from == to && self.slack.is_none(), self.tolerance.absolute + self.tolerance.relative == 0.0) {
+                    (true, true) => block.measure::<S, false, true>(simd, start, count, self.tolerance),
+                    (true, false) => block.measure::<S, false, false>(simd, start, count, self.tolerance),
+                    (false, _) => block.measure::<S, true, false>(simd, start, count, self.tolerance),
+                };
             // The block holds one of the two roundings of an f64, and cannot tell an overflow.
             let is_final = |found: &Difference| {
                 let may_overflow = || {
@@ -155,37 +156,41 @@ fn has_beyond(values: &[f64], format: FloatFormat) -> bool {
 }
 
 impl Block {
-    /// `None` if a sum is not finite. Without `ROUNDED`, nothing is explained by rounding.
+    /// `None` if a sum is not finite. Without `ROUNDED`, nothing is explained by rounding; with
+    /// `EXACT`, the tolerance is zero. Each spares the loop some registers.
     #[inline(always)]
-    fn measure<S: Simd, const ROUNDED: bool>(
+    fn measure<S: Simd, const ROUNDED: bool, const EXACT: bool>(
         &self,
         simd: S,
         start: usize,
         count: usize,
         tolerance: Tolerance,
     ) -> Option<Difference> {
-        let (zero, one) = (f64x4::splat(simd, 0.0), f64x4::splat(simd, 1.0));
+        let zero = f64x4::splat(simd, 0.0);
         let [mut expected_squared, mut actual_squared, mut product, mut signed, mut absolute, mut total] = [zero; 6];
-        let [mut max_absolute, mut max_relative, mut beyond, mut unexplained] = [zero; 4];
+        let [mut max_absolute, mut max_relative] = [zero; 2];
+        // A true lane of a mask is −1.
+        let [mut beyond, mut unexplained] = [i64x4::splat(simd, 0); 2];
         for vector in 0..count.div_ceil(LANES).min(BLOCK / LANES) {
             let load = |values: &[f64; BLOCK]| f64x4::load_array_ref(simd, &values.as_chunks().0[vector]);
             let (expected, actual) = (load(&self.expected), load(&self.actual));
             let (error, magnitude) = (actual - expected, expected.abs());
             let distance = error.abs();
-            expected_squared += expected * expected;
-            actual_squared += actual * actual;
-            product += expected * actual;
+            expected_squared = expected.mul_add(expected, expected_squared);
+            actual_squared = actual.mul_add(actual, actual_squared);
+            product = expected.mul_add(actual, product);
             total += expected;
             signed += error;
             absolute += distance;
             max_absolute = max_absolute.max(distance);
             let relative = distance / magnitude;
             max_relative = relative.simd_gt(max_relative).select(relative, max_relative);
-            let is_beyond = distance.simd_gt(magnitude * tolerance.relative + tolerance.absolute);
-            beyond += is_beyond.select(one, zero);
+            let is_beyond =
+                distance.simd_gt(if EXACT { zero } else { magnitude * tolerance.relative + tolerance.absolute });
+            beyond -= is_beyond.to_vector();
             if ROUNDED {
                 let is_explained = (actual - load(&self.rounded)).abs().simd_le(load(&self.slack));
-                unexplained += (is_beyond & !is_explained).select(one, zero);
+                unexplained -= (is_beyond & !is_explained).to_vector();
             }
         }
         let sums = Sums {
@@ -225,8 +230,8 @@ impl Block {
 
 /// Looks for the two ends only when there is something to find.
 #[inline(always)]
-fn marks(count: f64, start: usize, mut positions: impl DoubleEndedIterator<Item = usize>) -> Marks {
-    if count == 0.0 {
+fn marks(count: i64, start: usize, mut positions: impl DoubleEndedIterator<Item = usize>) -> Marks {
+    if count == 0 {
         return Marks::default();
     }
     let first = positions.next().unwrap_or_default();

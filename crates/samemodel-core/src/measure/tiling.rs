@@ -9,7 +9,7 @@ use crate::model::{Dims, Region, Tensor, unravel};
 /// Two of these stay in a core's own cache between the read and the comparison.
 const STREAMING_BYTES: u64 = 128 << 10;
 /// Large enough that both sides of a transposition are read in runs of kilobytes.
-const CROSSING_BYTES: u64 = 4 << 20;
+const CROSSING_BYTES: u64 = 8 << 20;
 
 pub struct Tiling {
     shape: Dims,

@@ -17,8 +17,8 @@ pub struct LowRankUpdate {
     /// The rank, then the weight's other axes.
     right: Tensor,
     scale: f64,
-    /// The formats to which the result may have been rounded.
-    stored_as: Vec<FloatFormat>,
+    /// Another format to which the result may have been rounded.
+    cast_to: Option<FloatFormat>,
 }
 
 impl LowRankUpdate {
@@ -37,8 +37,7 @@ impl LowRankUpdate {
                 && *rank <= MOST_RANK
                 && ones.iter().all(|&one| one == 1)
                 && weight.shape() == [&[*rows], rest].concat();
-            let stored_as = weight.dtype.float().into_iter().chain(cast_to).collect();
-            fits.then(|| Self { weight: weight.clone(), left: left.clone(), right: right.clone(), scale, stored_as })
+            fits.then(|| Self { weight: weight.clone(), left: left.clone(), right: right.clone(), scale, cast_to })
         };
         if [weight, up, down].iter().any(|tensor| tensor.dtype.float().is_none() || !tensor.is_readable()) {
             return None;
@@ -113,7 +112,7 @@ impl Compute for Slack {
         self.0.weight.announce(region, wants);
     }
 
-    /// The product is summed in f32 and rounded up to three times; the sum is rounded once by each program.
+    /// The product is summed in f32 and rounded up to three times. Whatever that range can round to is allowed.
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let update = &self.0;
         let (mut left, mut right) = update.factors(region)?;
@@ -122,17 +121,22 @@ impl Compute for Slack {
         let magnitudes = update.product(region, &left, &right);
 
         let roundoff = |tensor: &Tensor| tensor.dtype.float().map_or(0.0, FloatFormat::unit_roundoff);
-        let coarsest =
-            update.stored_as.iter().map(|format| format.unit_roundoff()).fold(roundoff(&update.left), f64::max);
+        let own = update.weight.dtype.float().unwrap_or(FloatFormat::F64);
+        let coarsest = [Some(own), update.cast_to]
+            .into_iter()
+            .flatten()
+            .map(FloatFormat::unit_roundoff)
+            .fold(roundoff(&update.left), f64::max);
         let summing = (update.right.shape()[0] + 2) as f64 * FloatFormat::F32.unit_roundoff();
         let slack = |((weight, delta), magnitude): ((f64, f64), f64)| {
-            let of_delta = 3.0 * coarsest * delta.abs() + summing * magnitude.abs();
-            of_delta
-                + update
-                    .stored_as
-                    .iter()
-                    .map(|format| format.spacing((weight + delta).abs() + of_delta))
-                    .fold(0.0, f64::max)
+            let (sum, of_delta) = (weight + delta, 3.0 * coarsest * delta.abs() + summing * magnitude.abs());
+            let stored =
+                |value: f64| own.round(if own == FloatFormat::F64 { value } else { FloatFormat::F32.round(value) });
+            let results =
+                [sum - of_delta, sum + of_delta].into_iter().flat_map(|bound| [stored(bound), own.round(bound)]);
+            let results =
+                results.flat_map(|result| [result, update.cast_to.map_or(result, |format| format.round(result))]);
+            results.map(|result| (result - stored(sum)).abs()).filter(|gap| gap.is_finite()).fold(0.0, f64::max)
         };
         write(update.weight.read_f64(region)?.into_iter().zip(deltas).zip(magnitudes).map(slack), out);
         Ok(())

@@ -114,6 +114,8 @@ pub struct Model {
     pub head_ties: Vec<HeadTie>,
     /// The model is one bare array, named after its file.
     pub is_unnamed: bool,
+    /// It was saved as whole modules, so its items tell the layers too.
+    pub holds_modules: bool,
 }
 
 impl Model {
@@ -138,6 +140,7 @@ impl Model {
             }
         }
         part.head_ties.iter_mut().for_each(|tie| tie.scope.insert_str(0, prefix));
+        self.holds_modules |= part.holds_modules;
         self.head_ties.append(&mut part.head_ties);
         if self.items.is_empty() {
             self.items = part.items;

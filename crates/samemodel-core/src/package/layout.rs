@@ -7,16 +7,20 @@ use super::files::WeightSet;
 use crate::bytes::{Folder, Listed};
 use crate::fault::{Fault, Result};
 use crate::formats::{self, Signature};
-use crate::names;
 use crate::report::Finding;
+use crate::{limits, names, settings};
 
 /// Files that declare the subfolders to be parts of one model.
 const MANIFESTS: [&str; 2] = ["model_index.json", "modules.json"];
+const MOST_SNIFFED: usize = 64;
 const CONFIGS: [&str; 2] = ["config.json", "adapter_config.json"];
+
+const MAY_BE_A_PART: &str = "it may be part of this release. Compare it by its own path";
 
 pub struct Layout {
     pub root: Folder,
     pub components: Vec<Component>,
+    pub has_manifest: bool,
     /// Weight files in subfolders that are no part of the model.
     elsewhere: Vec<String>,
 }
@@ -28,29 +32,45 @@ pub struct Component {
     pub prefix: String,
     pub chosen: Vec<WeightSet>,
     pub skipped: Vec<WeightSet>,
+    path: String,
+    /// With a config there is a loader to imitate. Without one, any weight file may be part of a release.
+    has_config: bool,
+    /// Model files by their content, under names that no loader looks for.
+    strays: Vec<String>,
 }
 
 impl Layout {
     pub fn survey(root: Folder, selection: &Selection) -> Result<Self> {
-        let listing = root.list()?;
-        let top = Component::survey(root.clone(), String::new(), &listing, selection)?;
-        let has_parts = top.chosen.is_empty() || has_any(&listing, &MANIFESTS);
-        let (mut components, mut elsewhere) = (vec![top], Vec::new());
-        for Listed { name, .. } in listing.iter().filter(|it| it.is_folder && !it.name.starts_with('.')) {
-            let folder = root.subfolder(name)?;
-            if has_parts {
-                components.push(Component::survey(folder.clone(), format!("{name}."), &folder.list()?, selection)?);
-            } else if let Ok(listing) = folder.list() {
-                let sets = WeightSet::among(file_names(&listing), None);
-                elsewhere.extend(sets.iter().flat_map(|set| &set.files).map(|file| format!("{name}/{file}")));
-            }
-        }
-        if components.iter().all(|component| component.chosen.is_empty()) {
+        let mut layout =
+            Self { root: root.clone(), components: Vec::new(), elsewhere: Vec::new(), has_manifest: false };
+        layout.add_component(&root, "", selection)?;
+        if layout.components.iter().all(|component| component.chosen.is_empty()) {
             let message =
                 format!("{} holds no weight files to read. Give the folder that does, or a file.", root.name());
             return Err(Fault::error("no-weights", message));
         }
-        Ok(Self { root, components, elsewhere })
+        Ok(layout)
+    }
+
+    /// Subfolders are parts of the model where a manifest says so, or where their folder has no weights itself.
+    fn add_component(&mut self, folder: &Folder, path: &str, selection: &Selection) -> Result<()> {
+        limits::FOLDER_DEPTH.check(&self.root.name(), path.matches('/').count() as u64)?;
+        let listing = folder.list()?;
+        let component = Component::survey(folder.clone(), path, &listing, selection)?;
+        let has_manifest = has_any(&listing, &MANIFESTS);
+        let has_parts = has_manifest || component.chosen.is_empty();
+        self.has_manifest |= has_manifest && path.is_empty();
+        self.components.push(component);
+        for Listed { name, .. } in listing.iter().filter(|it| it.is_folder && !it.name.starts_with('.')) {
+            let (subfolder, path) = (folder.subfolder(name)?, format!("{path}{name}/"));
+            if has_parts {
+                self.add_component(&subfolder, &path, selection)?;
+            } else if let Ok(listing) = subfolder.list() {
+                let sets = WeightSet::among(file_names(&listing), None);
+                self.elsewhere.extend(sets.iter().flat_map(|set| &set.files).map(|file| format!("{path}{file}")));
+            }
+        }
+        Ok(())
     }
 
     pub fn has_variant(&self, variant: &str) -> bool {
@@ -64,16 +84,17 @@ impl Layout {
         let mut findings = Vec::new();
         let mut skipped = self.elsewhere.clone();
         for component in &self.components {
+            let unread = |file: &str, reason: &str| {
+                Finding::warning(
+                    "skipped-file",
+                    format!("{file} in {} was not read, but {reason}.", component.folder.name()),
+                )
+            };
+            findings.extend(component.strays.iter().map(|file| unread(file, MAY_BE_A_PART)));
             for set in &component.skipped {
-                let path = |file: &String| {
-                    format!("{}{file}", component.prefix.strip_suffix('.').map_or(String::new(), |it| format!("{it}/")))
-                };
+                let path = |file: &String| format!("{}{file}", component.path);
                 match component.why_it_matters(set) {
-                    Some(reason) => {
-                        let message =
-                            format!("{} in {} was not read, but {reason}.", set.files[0], component.folder.name());
-                        findings.push(Finding::warning("skipped-file", message));
-                    }
+                    Some(reason) => findings.push(unread(&set.files[0], reason)),
                     None => skipped.extend(set.files.iter().map(path)),
                 }
             }
@@ -96,7 +117,7 @@ fn has_any(listing: &[Listed], names: &[&str]) -> bool {
 }
 
 impl Component {
-    fn survey(folder: Folder, prefix: String, listing: &[Listed], selection: &Selection) -> Result<Self> {
+    fn survey(folder: Folder, path: &str, listing: &[Listed], selection: &Selection) -> Result<Self> {
         let sets = WeightSet::among(file_names(listing), selection.variant);
         let is_eligible =
             |set: &&WeightSet| !set.is_training_state() && selection.family.is_none_or(|family| family == set.family);
@@ -108,15 +129,15 @@ impl Component {
 
         // A pipeline's root may hold single-file copies of the whole, which its loader does not read.
         let is_pipeline_root = has_any(listing, &MANIFESTS[..1]);
+        let has_config = is_pipeline_root || has_any(listing, &CONFIGS);
         let mut chosen: Vec<WeightSet> = Vec::new();
         while let Some(set) = candidates.next().filter(|_| !is_pipeline_root) {
             let is_wanted = match chosen.first() {
                 None => set.is_what_loaders_seek() || is_model(&folder, set)?,
                 Some(first) if first.is_index() || first.family != set.family || set.is_what_loaders_seek() => false,
                 Some(first) if !first.is_what_loaders_seek() => is_model(&folder, set)?,
-                // Without a config there is no loader to imitate: this may be a release in several files.
                 Some(first) => {
-                    !has_any(listing, &CONFIGS)
+                    !has_config
                         && is_model(&folder, set)?
                         && tensor_names(&folder, first)? != tensor_names(&folder, set)?
                 }
@@ -127,7 +148,23 @@ impl Component {
             chosen.iter().any(|it| it == set || it.is_index() && it.is_kin_of(set) && set.is_sharded())
         };
         let skipped = sets.iter().filter(|set| !is_read(set)).cloned().collect();
-        Ok(Self { folder, prefix, chosen, skipped })
+        let is_unclaimed = |name: &&str| {
+            !has_config
+                && !chosen.is_empty()
+                && !name.starts_with('.')
+                && sets.iter().all(|set| set.files.iter().all(|file| file != name))
+        };
+        let holds_model = |name: &&str| {
+            !settings::is_settings_file(name)
+                && folder.open(name).and_then(|file| formats::sniff(&file)).is_ok_and(Signature::is_model)
+        };
+        let strays = file_names(listing)
+            .filter(is_unclaimed)
+            .take(MOST_SNIFFED)
+            .filter(holds_model)
+            .map(str::to_owned)
+            .collect();
+        Ok(Self { folder, prefix: path.replace('/', "."), chosen, skipped, path: path.to_owned(), has_config, strays })
     }
 
     /// Other sets that a loader could take for the same weights.
@@ -155,11 +192,12 @@ impl Component {
             Some("transformers would load it instead of the shards. Remove whichever is stale")
         } else if skipped.stem == "adapter_model" && first.stem != skipped.stem && !skipped.is_sharded() {
             Some("a loader may apply it to these weights. Move it to a folder of its own")
-        } else if !first.is_what_loaders_seek()
+        } else if (!self.has_config || !first.is_what_loaders_seek())
+            && !skipped.is_what_loaders_seek()
             && !skipped.is_training_state()
             && self.chosen.iter().all(|set| set.stem != skipped.stem)
         {
-            Some("it may be part of this release. Compare it by its own path")
+            Some(MAY_BE_A_PART)
         } else {
             None
         }

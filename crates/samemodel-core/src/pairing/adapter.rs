@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use regex_lite::Regex;
 use serde_json::Value as Json;
 
+use super::ties;
 use crate::bytes::Folder;
 use crate::fault::{Fault, Result};
 use crate::formats::json;
@@ -32,60 +33,78 @@ struct Config {
     json: Json,
 }
 
-/// With `cast_to`, the merge may also have been rounded to that model's dtypes.
+/// A merge that changes one end of a tied model parts the two. If the export shows that, the base gets its head back.
+pub fn untie(base: &mut Model, adapter: &Model, export: &Model) -> bool {
+    let is_end = |name: &str| ties::is_head(name) || ties::is_embedding(name);
+    let changes_an_end = adapter.tensors().any(|(name, _)| is_end(&target_of(name)));
+    let head = export.tensors().find(|(name, _)| ties::is_head(name));
+    let embedding = base.tensors().find(|(name, _)| ties::is_embedding(name)).map(|(_, tensor)| tensor.clone());
+    let is_tied = base.head_ties.iter().any(|flag| flag.tied);
+    let Some(((head, _), embedding)) = head.zip(embedding).filter(|_| is_tied && changes_an_end) else { return false };
+    if !base.tensors().any(|(name, _)| ties::is_head(name)) {
+        base.items.push(Item::new(head.to_owned(), Value::Tensor(embedding)));
+    }
+    export.head_ties.iter().any(|flag| !flag.tied)
+}
+
+/// The name in the base model of the tensor that an adapter's tensor changes or replaces.
+fn target_of(name: &str) -> String {
+    let name = name.strip_prefix("base_model.model.").unwrap_or(name);
+    match name.rsplit_once(".lora_") {
+        Some((module, _)) => format!("{module}.weight"),
+        None => name.replace(".base_layer.", ".").replace(".modules_to_save.", "."),
+    }
+}
+
+/// With `cast_to`, each merged tensor may also have been rounded to its dtype in that model.
 pub fn merge(base: &mut Model, adapter: &Model, folder: &Folder, cast_to: Option<&Model>) -> Result<()> {
     let config = Config::read(folder)?;
-    let narrowest = cast_to
+    let parts: HashMap<_, _> = adapter.tensors().collect();
+    if parts.is_empty() {
+        return Err(Fault::error(
+            "adapter",
+            format!("{} holds no adapter weights. Save the adapter again.", folder.name()),
+        ));
+    }
+    let places: HashMap<_, _> = base.items.iter().enumerate().map(|(at, item)| (item.name.clone(), at)).collect();
+    let formats = cast_to
         .into_iter()
         .flat_map(Model::tensors)
-        .filter(|(_, tensor)| tensor.shape().len() > 1)
-        .filter_map(|(_, tensor)| tensor.dtype.float());
-    let narrowest = narrowest.max_by(|a, b| a.unit_roundoff().total_cmp(&b.unit_roundoff()));
-    let parts: HashMap<_, _> = adapter.tensors().collect();
-    let places: HashMap<String, usize> =
-        base.items.iter().enumerate().map(|(at, item)| (item.name.clone(), at)).collect();
-    for (full_name, tensor) in adapter.tensors() {
-        let name = full_name.strip_prefix("base_model.model.").unwrap_or(full_name);
+        .filter_map(|(name, tensor)| Some((name.to_owned(), tensor.dtype.float()?)));
+    let formats: HashMap<_, _> = formats.collect();
+    for (name, tensor) in adapter.tensors() {
+        let target = target_of(name);
         let Some((module, factor)) = name.rsplit_once(".lora_") else {
             // A module to save, a trained bias, or a copy of a resized embedding.
-            let name = name.replace(".base_layer.", ".").replace(".modules_to_save.", ".");
-            match find(&places, &name) {
+            match find(&places, &target) {
                 Some(at) if base.items[at].adjustment.is_some() => {}
                 Some(at) => replace(&mut base.items[at], tensor),
-                None => base.items.push(Item::new(name, Value::Tensor(tensor.clone()))),
+                None => base.items.push(Item::new(target, Value::Tensor(tensor.clone()))),
             }
             continue;
         };
-        let (is_embedding, partner) = match factor {
-            "A.weight" => (false, "B.weight"),
-            "embedding_A" => (true, "embedding_B"),
-            "B.weight" | "embedding_B"
-                if parts.contains_key(&*format!(
-                    "{}{}",
-                    &full_name[..full_name.len() - factor.len()],
-                    factor.replace('B', "A")
-                )) =>
-            {
+        let part = |factor: String| {
+            let lost = || Fault::damaged(&folder.name(), format_args!("{name} has no lora_{factor} beside it"));
+            parts.get(&*format!("{module}.lora_{factor}")).copied().ok_or_else(lost)
+        };
+        let up = match factor {
+            "A.weight" | "embedding_A" => part(factor.replace('A', "B"))?,
+            "B.weight" | "embedding_B" => {
+                part(factor.replace('B', "A"))?;
                 continue;
             }
-            _ => return Err(config.refusal(&format!("it holds {full_name}, which is no part of plain LoRA"))),
+            _ => return Err(config.refusal(&format!("it holds {name}, which is no part of plain LoRA"))),
         };
-        let up = parts.get(&*format!("{}{partner}", &full_name[..full_name.len() - factor.len()]));
-        let up = up.ok_or_else(|| {
-            Fault::damaged(&folder.name(), format_args!("{full_name} has no lora_{partner} beside it"))
-        })?;
-        let target = format!("{module}.weight");
         let misfit = |why: &str| {
-            Fault::error(
-                "adapter",
-                format!("The adapter changes {target}, but {why}. Check that the source is this adapter's base model."),
-            )
+            let advice = "Check that the source is this adapter's base model";
+            Fault::error("adapter", format!("The adapter changes {target}, but {why}. {advice}."))
         };
         let item = &mut base.items[find(&places, &target).ok_or_else(|| misfit("the source has no such tensor"))?];
         let weight = item.tensor().ok_or_else(|| misfit("in the source that is not a tensor"))?.clone();
-        let is_transposed = is_embedding || config.json["fan_in_fan_out"] == true;
-        let scale = config.scale(module, tensor.shape().first().copied().unwrap_or_default())?;
-        let update = LowRankUpdate::new(&weight, up, tensor, scale, is_transposed, narrowest);
+        let is_transposed = factor == "embedding_A" || config.json["fan_in_fan_out"] == true;
+        let rank = tensor.shape().first().copied().unwrap_or_default();
+        let scale = config.scale(target.trim_end_matches(".weight"), rank)?;
+        let update = LowRankUpdate::new(&weight, up, tensor, scale, is_transposed, find(&formats, &target));
         let (merged, slack) = update.ok_or_else(|| misfit("their shapes or dtypes do not fit"))?.into_tensors();
         item.value = Value::Tensor(merged);
         item.adjustment = Some(Box::new(Adjustment { step: Step::Adapter, slack, original: weight }));
@@ -94,7 +113,7 @@ pub fn merge(base: &mut Model, adapter: &Model, folder: &Folder, cast_to: Option
 }
 
 /// A base that was saved without its head lacks the first segment of each name.
-fn find(places: &HashMap<String, usize>, name: &str) -> Option<usize> {
+fn find<T: Copy>(places: &HashMap<String, T>, name: &str) -> Option<T> {
     let shortened = name.split_once('.').map(|(_, rest)| rest).filter(|rest| rest.contains('.'));
     places.get(name).or_else(|| places.get(shortened?)).copied()
 }

@@ -1,6 +1,7 @@
 //! The fourth stage: decides which tensor of the source answers for which of the export.
 
 pub mod adapter;
+mod beside;
 pub mod discovery;
 mod matcher;
 mod prefixes;
@@ -12,7 +13,7 @@ pub mod ties;
 mod training_state;
 
 pub use scope::hint_at_matching_set;
-pub use training_state::is_training_state;
+pub use training_state::{is_optimizer_state, is_training_state};
 
 use crate::fault::Result;
 use crate::measure::{Meter, Tolerance};
@@ -173,7 +174,8 @@ fn kept_wrappers(matcher: &Matcher) -> Option<Finding> {
 
 fn left_aside(matcher: &Matcher) -> impl Iterator<Item = Finding> {
     Side::BOTH.into_iter().filter_map(|side| {
-        let is_aside = |slot: &&Slot| slot.item.incidental && slot.item.tensor().is_some();
+        let is_aside =
+            |slot: &&Slot| slot.role == Role::Optional && slot.item.incidental && slot.item.tensor().is_some();
         let aside: Vec<_> =
             matcher.unlinked(side).map(|(_, slot)| slot).filter(is_aside).map(|slot| slot.name).collect();
         let message =

@@ -5,21 +5,17 @@ use std::cmp::Reverse;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
-use super::matcher::Matcher;
+use super::matcher::{Link, Matcher};
 use super::slot::{Role, Side, Slot};
-use super::training_state::{is_among, is_training_state, words};
-use super::{Plan, Policy};
+use super::training_state::{is_training_state, words};
+use super::{Plan, Policy, beside};
 use crate::fault::{Fault, Result};
-use crate::measure::{Claim, Comparison, Meter, Tolerance};
-use crate::model::{Item, Model, Tensor};
+use crate::measure::{Claim, Meter};
+use crate::model::{Item, Model};
 use crate::names;
 use crate::report::{Finding, Step};
 
 const MOST_CANDIDATES: usize = 32;
-const COPY_WORDS: &str =
-    "ema swa avg average averaged shadow teacher student target online best last master backup live";
-/// Two sets of weights this alike are states of one training run.
-const COPY_COSINE: f64 = 0.9;
 
 pub fn select<'m>(
     models: [&'m Model; 2],
@@ -31,17 +27,44 @@ pub fn select<'m>(
     let mut slots = [under_key(models, Side::Source, keys, policy)?, under_key(models, Side::Export, keys, policy)?];
     plan.keys = keys.map(|key| key.map(str::to_owned));
     let Ok(side) = Side::BOTH.into_iter().filter(|&side| is_nested(&slots[side])).exactly_one() else {
+        if models.iter().all(|model| model.holds_modules) {
+            slots.iter_mut().flatten().for_each(require_structure);
+        }
         return Ok(slots);
     };
+    part_averages(&mut slots[side]);
 
     let path = best_set(side, &slots, policy, meter)?.map_or("", |set| set.path);
     let inside = within(&slots[side], path, policy);
-    let beside = account_for_the_rest(side, &slots[side], path, &inside, meter, &mut plan.findings)?;
+    let beside = beside::account(side, &slots[side], path, &inside, meter, &mut plan.findings)?;
     slots[side] = [inside, beside].concat();
     if !path.is_empty() {
         plan.keys[side] = Some(keys[side].into_iter().chain([path]).join("."));
     }
     Ok(slots)
+}
+
+/// Two pickled modules must have the same layers and tensors. Their other attributes vary with the version.
+fn require_structure(slot: &mut Slot) {
+    if slot.item.tensor().is_some() || names::last_segment(slot.name) == "__class__" {
+        slot.role = Role::Required;
+    }
+}
+
+/// A state dict with `model.…` and `ema_model.…` holds two sets, so its first segments count as containers.
+fn part_averages(slots: &mut [Slot]) {
+    fn with_first_segment<'m>(slot: &Slot<'m>) -> Option<&'m str> {
+        let key = names::below(slot.name, slot.container)?;
+        Some(&slot.name[..slot.name.len() - key.len() + key.find('.')?])
+    }
+    let is_average = |slot: &&Slot| {
+        with_first_segment(slot)
+            .is_some_and(|path| words(names::last_segment(path)).any(|word| word == "ema" || word == "swa"))
+    };
+    let mixed: HashSet<_> = slots.iter().filter(is_average).map(|slot| slot.container).collect();
+    for slot in slots.iter_mut().filter(|slot| mixed.contains(slot.container)) {
+        slot.container = with_first_segment(slot).unwrap_or(slot.container);
+    }
 }
 
 /// After a failure under a key: the other part of the checkpoint that the flat model does match.
@@ -158,7 +181,10 @@ fn try_on<'m>(side: Side, path: &'m str, slots: &[Vec<Slot<'m>>; 2], policy: &Po
     let inside = within(&slots[side], path, policy);
     let direct = inside.iter().filter(|slot| slot.container.is_empty() && slot.role == Role::Required).count();
     let matcher = Matcher::run(side.first_then_other(inside, slots[side.other()].clone()), policy)?;
-    let links = || matcher.links.iter().filter(|link| !matcher.slots[Side::Export][link.export].ignored);
+    let own_slot = |link: &Link| &matcher.slots[side][[link.sources[0], link.export][side]];
+    let counts =
+        |link: &&Link| own_slot(link).role == Role::Required && !matcher.slots[Side::Export][link.export].ignored;
+    let links = || matcher.links.iter().filter(counts);
     let tolerance = policy.tolerance.or_a_cast();
     let claims = links().filter_map(|link| {
         let (expected, actual) =
@@ -174,102 +200,7 @@ fn try_on<'m>(side: Side, path: &'m str, slots: &[Vec<Slot<'m>>; 2], policy: &Po
             Reverse(with_step(|step| step == Step::Prefix)),
             direct,
         ),
-        items: links()
-            .map(|link| std::ptr::from_ref(matcher.slots[side][[link.sources[0], link.export][side]].item))
-            .collect(),
+        items: links().map(|link| std::ptr::from_ref(own_slot(link).item)).collect(),
         claims: claims.collect(),
     })
-}
-
-/// Names what is left out beside the weight set, and returns the other weights, which must be accounted for.
-fn account_for_the_rest<'m>(
-    side: Side,
-    all: &[Slot<'m>],
-    path: &str,
-    inside: &[Slot<'m>],
-    meter: &Meter,
-    findings: &mut Vec<Finding>,
-) -> Result<Vec<Slot<'m>>> {
-    let outside = all.iter().filter(|slot| names::below(slot.name, path).is_none() && slot.role == Role::Required);
-    let (state, weights): (Vec<&Slot>, Vec<_>) =
-        outside.partition(|slot| is_training_state(slot.item) && !is_named_as_copy(branch(slot, path), path));
-    let optional = inside.iter().filter(|slot| slot.role == Role::Optional && !slot.item.incidental);
-    let mut left_out: Vec<_> =
-        state.into_iter().chain(optional).map(|slot| slot.name.split('.').next().unwrap_or_default()).collect();
-    let mut beside = Vec::new();
-    for group in names::group_by(weights, |slot| branch(slot, path)) {
-        let branch = branch(group[0], path);
-        if is_copy(branch, &group, path, inside, meter)? {
-            let message = format!(
-                "The {side} holds another copy of these weights, `{branch}`. The one compared is `{path}`, which matches best; --{side}-key chooses."
-            );
-            findings.push(Finding::warning("weight-set", message));
-            continue;
-        }
-        let (state, weights): (Vec<&Slot>, Vec<_>) = group.into_iter().partition(|slot| is_training_state(slot.item));
-        left_out.extend(state.first().map(|_| branch));
-        beside.extend(weights.into_iter().map(|slot| Slot { role: Role::Beside, ..*slot }));
-    }
-    let place = if path.is_empty() { "at its top level".to_owned() } else { format!("under `{path}`") };
-    let mut message = format!("The {side}'s weights are {place}.");
-    if !left_out.is_empty() {
-        message += &format!(
-            " Not counted, as training state: {}.",
-            names::first_few(&left_out.into_iter().unique().collect_vec())
-        );
-    }
-    findings.push(Finding::note("weight-set", message));
-    Ok(beside)
-}
-
-/// The slot's container, cut off where it parts from `path`.
-fn branch<'m>(slot: &Slot<'m>, path: &str) -> &'m str {
-    let shared = slot.container.split('.').zip(path.split('.')).take_while(|(ours, theirs)| ours == theirs).count();
-    slot.container.match_indices('.').nth(shared).map_or(slot.container, |(dot, _)| &slot.container[..dot])
-}
-
-/// One of the two paths says "ema" or the like, and they name no different networks otherwise.
-fn is_named_as_copy(branch: &str, path: &str) -> bool {
-    let [(ours, our_rest), (theirs, their_rest)] =
-        [branch, path].map(|path| words(path).partition::<HashSet<_>, _>(|word| is_among(COPY_WORDS, word)));
-    let specific = |words: HashSet<String>| -> HashSet<_> {
-        words
-            .into_iter()
-            .filter(|word| !is_among("model module net network state dict params parameters weights sd", word))
-            .collect()
-    };
-    let (our_rest, their_rest) = (specific(our_rest), specific(their_rest));
-    !branch.is_empty() && ours != theirs && (our_rest.is_subset(&their_rest) || their_rest.is_subset(&our_rest))
-}
-
-fn is_copy(branch: &str, group: &[&Slot], path: &str, inside: &[Slot], meter: &Meter) -> Result<bool> {
-    let chosen: HashMap<_, _> =
-        inside.iter().filter_map(|slot| Some((names::unwrapped(slot.name), slot.item.tensor()?))).collect();
-    // Averaging tools keep a few scalars of their own, such as a decay.
-    let tensors = || {
-        group
-            .iter()
-            .filter_map(|slot| Some((slot, slot.item.tensor()?)))
-            .filter(|(_, tensor)| !tensor.shape().is_empty())
-    };
-    if is_named_as_copy(branch, path) {
-        let mut shapes = chosen.values().map(|tensor| tensor.shape()).counts();
-        let mut take =
-            |tensor: &Tensor| shapes.get_mut(tensor.shape()).filter(|left| **left > 0).map(|left| *left -= 1).is_some();
-        return Ok(tensors().next().is_some() && tensors().all(|(_, tensor)| take(tensor)));
-    }
-    let twins = tensors().map(|(slot, tensor)| {
-        let twin = *chosen.get(&names::unwrapped(names::below(slot.name, branch)?))?;
-        let is_alike = twin.shape() == tensor.shape()
-            && twin.is_readable()
-            && tensor.is_readable()
-            && twin.dtype.is_comparable_with(tensor.dtype);
-        is_alike.then_some((twin, tensor))
-    });
-    let Some(twins) = twins.collect::<Option<Vec<_>>>().filter(|twins| 2 * twins.len() >= chosen.len()) else {
-        return Ok(false);
-    };
-    let Some((twin, tensor)) = twins.into_iter().max_by_key(|(twin, _)| twin.elements()) else { return Ok(false) };
-    let found = meter.differences(&[Comparison::new(twin, tensor, Tolerance::default())])?;
-    Ok(found.iter().all(|found| !found.values_differ || found.sums.cosine() >= COPY_COSINE))
 }

@@ -40,9 +40,8 @@ fn is_weight_of(modules: &[&str], name: &str) -> bool {
     let is_module = |module: &str, known: &str| {
         module.strip_suffix(known).is_some_and(|parent| parent.is_empty() || parent.ends_with('.'))
     };
-    // `output` and `head` are also used inside layers, which are numbered.
-    let module =
-        name.strip_suffix(".weight").filter(|module| !module.split('.').any(|segment| segment.parse::<u64>().is_ok()));
+    // `output` and `head` are also used inside layers.
+    let module = name.strip_suffix(".weight").filter(|module| !names::is_in_a_layer(module));
     module.is_some_and(|module| modules.iter().any(|known| is_module(module, known)))
 }
 

@@ -5,19 +5,23 @@
 use crate::model::Item;
 use crate::names;
 
+const OPTIMIZER_WORDS: &str = "optimizer optimizers optimiser optim optims";
 /// Any of these words marks a container as training state.
-const CONTAINER_WORDS: &str = "optimizer optimizers optimiser optim optims adam adamw sgd scheduler schedulers sched scaler amp \
-    rng random callbacks loops sampler dataloader loader hparams hyper args metrics meters history logs stats trainer";
+const STATE_WORDS: &str = "scheduler schedulers sched rng callbacks loops dataloader hparams hyperparameters";
+/// These mark one only when the rest of its name is bookkeeping: `hyper_parameters`, but not `hyper_net`.
+const WEAK_STATE_WORDS: &str =
+    "adam adamw sgd opt scaler amp random sampler loader hyper args metrics meters history logs trainer";
+/// A scalar whose key consists of these words alone is bookkeeping.
+const BOOKKEEPING_WORDS: &str = "acc accuracy ap auc avg batch batches best bleu cer count cpu cuda cur current curve \
+    cursor d data dice dict epoch epochs err error eval f fid g generator global gpu grad idx iou iter iteration \
+    iterations iters last learning loss losses lr map max mean metric min miou mse n np num numpy parameters \
+    perplexity ppl prec psnr python rate reward samples score scores seed seen ssim start state states step steps \
+    test time tokens top torch total train training updates val valid validation version wer";
+/// So is a vector, if one of them is among these.
+const SERIES_WORDS: &str = "acc accuracy curve generator iou loss losses lr metric reward score scores seed";
 
-/// A key that consists of these words alone is bookkeeping.
-const BOOKKEEPING_WORDS: &str = "acc accuracy ap auc avg batch batches best bleu cer config count cpu cuda cur current curve cursor \
-    dice dict epoch epochs err error eval f fid generator global gpu idx iou iter iteration iterations iters last learning loss losses \
-    lr map max mean metric min miou mse n np num numpy perplexity ppl prec psnr python rate reward samples score scores seed seen ssim \
-    start state states step steps test time tokens top torch total train training updates val valid validation version wer";
-
-const WEIGHT_NAMES: [&str; 4] = ["weight", "bias", "running_mean", "running_var"];
-const OPTIMIZER_SLOTS: [&str; 8] =
-    ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "acc_delta", "step"];
+const WEIGHT_NAMES: &str = "weight bias running_mean running_var";
+const OPTIMIZER_SLOTS: &str = "exp_avg exp_avg_sq max_exp_avg_sq momentum_buffer square_avg exp_inf acc_delta step";
 
 /// The lower-case words of a key, without its numbers.
 pub fn words(key: &str) -> impl Iterator<Item = String> {
@@ -28,19 +32,36 @@ pub fn is_among(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|listed| listed == word)
 }
 
+fn has_any(list: &str, key: &str) -> bool {
+    words(key).any(|word| is_among(list, &word))
+}
+
+fn is_all_bookkeeping(key: &str) -> bool {
+    words(key).all(|word| is_among(BOOKKEEPING_WORDS, &word) || is_among(WEAK_STATE_WORDS, &word))
+}
+
+/// PyTorch's optimizers keep their tensors under `state.NUMBER`, whatever the checkpoint calls them.
+pub fn is_optimizer_state(item: &Item) -> bool {
+    let (container, last) = (item.container(), names::last_segment(&item.name));
+    let is_numbered = container
+        .rsplit_once('.')
+        .is_some_and(|(parent, number)| names::last_segment(parent) == "state" && number.parse::<u64>().is_ok());
+    let is_slot = container.split('.').any(|segment| segment == "state") && is_among(OPTIMIZER_SLOTS, last);
+    !is_among(WEIGHT_NAMES, last) && (is_numbered || is_slot || has_any(OPTIMIZER_WORDS, container))
+}
+
 pub fn is_training_state(item: &Item) -> bool {
     let Some(tensor) = item.tensor() else { return true };
-    let (container, key, last) = (item.container(), item.key(), names::last_segment(&item.name));
-    if WEIGHT_NAMES.contains(&last) {
+    if is_among(WEIGHT_NAMES, names::last_segment(&item.name)) {
         return false;
     }
-    let is_optimizer_slot = container.split('.').any(|segment| segment == "state") && OPTIMIZER_SLOTS.contains(&last);
-    let is_in_state_container = words(container).any(|word| is_among(CONTAINER_WORDS, &word));
-    let is_random_state =
-        tensor.dtype.float().is_none() && words(key).any(|word| ["rng", "random", "seed"].contains(&&*word));
-    let is_small = tensor.shape().len() <= 1 && !key.contains('.');
-    let mut named = item.name.rsplit('.').filter(|segment| words(segment).next().is_some());
-    let is_bookkeeping =
-        is_small && named.next().is_some_and(|key| words(key).all(|word| is_among(BOOKKEEPING_WORDS, &word)));
-    is_optimizer_slot || is_in_state_container || is_random_state || is_bookkeeping
+    let is_state = |key: &str| has_any(STATE_WORDS, key) || has_any(WEAK_STATE_WORDS, key) && is_all_bookkeeping(key);
+    // A list's items go by the name of the list.
+    let own_key = [item.key()].into_iter().chain(item.container().rsplit('.')).find(|key| words(key).next().is_some());
+    let is_bookkeeping = own_key.filter(|key| !key.contains('.')).is_some_and(|key| match tensor.shape() {
+        [] | [1] => is_all_bookkeeping(key),
+        [_] => is_state(key) || is_all_bookkeeping(key) && has_any(SERIES_WORDS, key),
+        _ => false,
+    });
+    is_bookkeeping || is_optimizer_state(item) || item.container().split('.').any(is_state)
 }

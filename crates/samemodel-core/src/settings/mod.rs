@@ -44,7 +44,9 @@ pub fn compare(source: &Folder, export: &Folder, ignored: &[String]) -> Result<V
     let (source, export) = (Package::open(source)?, Package::open(export)?);
     if let Some(bare) = [&source, &export].into_iter().find(|package| !package.has_settings()) {
         let message = format!("{} holds no settings files, so only the weights were compared.", bare.name());
-        return Ok(vec![Finding::note("settings-skipped", message)]);
+        // An export may have lost them, while a bare source only has less to say.
+        let finding = if source.has_settings() { Finding::warning } else { Finding::note };
+        return Ok(vec![finding("settings-skipped", message)]);
     }
     let mut comparison = Comparison::new(ignored);
     compare_folder(&mut comparison, "", [&source, &export])?;

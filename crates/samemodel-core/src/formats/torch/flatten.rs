@@ -5,6 +5,7 @@ use std::fmt::{Display, Write};
 use foldhash::HashSet;
 use itertools::Itertools;
 
+use super::modules;
 use super::rebuild::Rebuilder;
 use super::storage::Storages;
 use crate::fault::Result;
@@ -21,11 +22,12 @@ pub fn flatten(file: &str, heap: &Heap, root: Object, storages: &Storages) -> Re
         place: Place::default(),
         ancestors: Vec::new(),
         seen_incidentally: HashSet::default(),
+        holds_modules: false,
         visits: 0,
         name_bytes: 0,
     };
     walker.visit(root)?;
-    Ok(Model::of(walker.items))
+    Ok(Model { holds_modules: walker.holds_modules, ..Model::of(walker.items) })
 }
 
 /// How the value at the current path is to be listed.
@@ -40,6 +42,7 @@ pub(super) struct Place {
 pub(super) struct Walker<'a> {
     pub heap: &'a Heap,
     pub place: Place,
+    pub holds_modules: bool,
     rebuilder: Rebuilder<'a>,
     items: Vec<Item>,
     path: String,
@@ -141,7 +144,8 @@ impl Walker<'_> {
     fn visit_container(&mut self, object: Object) -> Result<()> {
         let heap = self.heap;
         if let Some(entries) = self.mapping(object)? {
-            return self.visit_entries(&entries);
+            self.visit_entries(&entries)?;
+            return self.visit_attributes_of_mapping(object);
         }
         if let Some(items) = heap.sequence(object) {
             return self.visit_sequence(items);
@@ -168,17 +172,30 @@ impl Walker<'_> {
 
     fn visit_entries(&mut self, entries: &[[Object; 2]]) -> Result<()> {
         let heap = self.heap;
-        entries.iter().try_for_each(|&[key, value]| match heap.text(key) {
+        entries.iter().enumerate().try_for_each(|(at, &[key, value])| match heap.text(key) {
             Some(text) => self.child(text, value),
+            None if self.rebuilder.tensor(&self.path, key)?.is_some() => self.under(at, |walker| {
+                walker.child("__key__", key)?;
+                walker.child("__value__", value)
+            }),
             None => self.key(key, 0).and_then(|key| self.child(key, value)),
         })
+    }
+
+    /// An `OrderedDict` can carry attributes. `_metadata` holds only the versions of a state dict's modules.
+    fn visit_attributes_of_mapping(&mut self, object: Object) -> Result<()> {
+        let heap = self.heap;
+        let Some(state) = heap.instance(object).and_then(|instance| instance.state) else { return Ok(()) };
+        let attributes = self.mapping(state)?.unwrap_or_default();
+        let named = attributes.iter().filter_map(|&[name, value]| Some((heap.text(name)?, value)));
+        named.filter(|(name, _)| *name != "_metadata").try_for_each(|(name, value)| self.incidental_child(name, value))
     }
 
     /// An unknown class: its name, its arguments, its state and its items are all data.
     fn visit_instance(&mut self, object: Object, instance: &Instance) -> Result<()> {
         let (heap, class) = (self.heap, class_of(self.heap, object));
         let marker = self.items.len();
-        if let Some(class) = class.filter(|class| !class.starts_with("__torch__")) {
+        if let Some(class) = class.filter(|class| modules::is_telling(class)) {
             self.under("__class__", |walker| {
                 walker.place.incidental = true;
                 walker.emit(Value::Plain(Plain::symbol(class)))

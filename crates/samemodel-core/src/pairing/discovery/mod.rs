@@ -79,7 +79,9 @@ pub fn propose(
 
 /// Tensors that kept their names. Their untransposed kin count too, so that one stray layer makes no rule.
 fn transposed_in_place(entries: &[Entry]) -> Vec<Match<'_>> {
-    let is_transposed = |entry: &Entry| entry.cause == Some(Cause::Transposed) && entry.sources.is_empty();
+    // A tensor that goes against one of the user's own rules is a fault, and needs no second rule.
+    let is_by_rule = |entry: &Entry| entry.via.iter().any(|step| !matches!(step, Step::Prefix | Step::Cast));
+    let is_transposed = |entry: &Entry| entry.cause == Some(Cause::Transposed) && !is_by_rule(entry);
     let kinds: HashSet<_> =
         entries.iter().filter(|entry| is_transposed(entry)).map(|entry| names::template(entry.name())).collect();
     let kin = entries.iter().filter(|entry| !kinds.is_empty() && kinds.contains(&names::template(entry.name())));

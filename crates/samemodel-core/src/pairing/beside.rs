@@ -1,0 +1,126 @@
+//! What stands beside the weight set: training state, other copies of the weights, and other weights.
+
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+
+use super::slot::{Role, Side, Slot};
+use super::training_state::{is_among, is_training_state, words};
+use crate::fault::Result;
+use crate::measure::{Comparison, Meter, Tolerance};
+use crate::model::Tensor;
+use crate::names;
+use crate::report::Finding;
+
+const COPY_WORDS: &str =
+    "ema swa avg average averaged shadow teacher student target online best last master backup live";
+const GENERIC_WORDS: &str = "model module net network state dict params parameters weights sd";
+/// Two sets of weights this alike are states of one training run.
+const COPY_COSINE: f64 = 0.9;
+
+/// Names what is left out, and returns the other weights, which must be accounted for.
+pub fn account<'m>(
+    side: Side,
+    all: &[Slot<'m>],
+    path: &str,
+    inside: &[Slot<'m>],
+    meter: &Meter,
+    findings: &mut Vec<Finding>,
+) -> Result<Vec<Slot<'m>>> {
+    let top_key = |slot: &Slot<'m>| slot.name.split('.').next().unwrap_or_default();
+    let mut left_out: Vec<_> =
+        inside.iter().filter(|slot| slot.role == Role::Optional && !slot.item.incidental).map(top_key).collect();
+    let chosen = inside.iter().filter(|slot| slot.role == Role::Required);
+    let chosen =
+        chosen.filter_map(|slot| Some((names::unwrapped(slot.name).into_owned(), slot.item.tensor()?))).collect();
+    let outside = all.iter().filter(|slot| names::below(slot.name, path).is_none() && slot.role == Role::Required);
+    let mut beside = Vec::new();
+    for mut group in names::group_by(outside, |slot| branch(slot, path)) {
+        let branch = branch(group[0], path);
+        let is_named = is_named_as_copy(branch, path);
+        if let Some(rest) = (Rival { branch, is_named, chosen: &chosen }).without_the_copy(&group, meter)? {
+            let message = format!(
+                "The {side} holds another copy of these weights, `{branch}`. The one compared is `{path}`, which \
+                 matches best; --{side}-key chooses."
+            );
+            findings.push(Finding::warning("weight-set", message));
+            group = rest;
+        }
+        let (state, weights): (Vec<&Slot>, Vec<_>) = group.into_iter().partition(|slot| is_training_state(slot.item));
+        left_out.extend(state.into_iter().map(top_key));
+        beside.extend(weights.into_iter().map(|slot| Slot { role: Role::Beside, ..*slot }));
+    }
+    let place = if path.is_empty() { "at its top level".to_owned() } else { format!("under `{path}`") };
+    let mut message = format!("The {side}'s weights are {place}.");
+    if !left_out.is_empty() {
+        let left_out = names::first_few(&left_out.into_iter().unique().collect_vec());
+        message += &format!(" Not counted, as training state: {left_out}.");
+    }
+    findings.push(Finding::note("weight-set", message));
+    Ok(beside)
+}
+
+/// The slot's container, cut off where it parts from `path`.
+fn branch<'m>(slot: &Slot<'m>, path: &str) -> &'m str {
+    let shared = slot.container.split('.').zip(path.split('.')).take_while(|(ours, theirs)| ours == theirs).count();
+    slot.container.match_indices('.').nth(shared).map_or(slot.container, |(dot, _)| &slot.container[..dot])
+}
+
+/// One of the two paths says "ema" or the like, and they name no different networks otherwise.
+fn is_named_as_copy(branch: &str, path: &str) -> bool {
+    let [(ours, our_rest), (theirs, their_rest)] = [branch, path].map(|path| {
+        words(path)
+            .filter(|word| !is_among(GENERIC_WORDS, word))
+            .partition::<HashSet<_>, _>(|word| is_among(COPY_WORDS, word))
+    });
+    !branch.is_empty() && ours != theirs && (our_rest.is_subset(&their_rest) || their_rest.is_subset(&our_rest))
+}
+
+/// A container that may be another copy of the chosen weights.
+struct Rival<'a> {
+    branch: &'a str,
+    is_named: bool,
+    chosen: &'a HashMap<String, &'a Tensor>,
+}
+
+impl Rival<'_> {
+    /// If `group` holds a copy, the slots that are no part of it.
+    fn without_the_copy<'s, 'm>(&self, group: &[&'s Slot<'m>], meter: &Meter) -> Result<Option<Vec<&'s Slot<'m>>>> {
+        let twin = |slot: &Slot<'m>| {
+            let twin = *self.chosen.get(&*names::unwrapped(names::below(slot.name, self.branch)?))?;
+            slot.item.tensor().filter(|tensor| tensor.shape() == twin.shape()).map(|tensor| (twin, tensor))
+        };
+        let twins: Vec<_> = group.iter().filter_map(|slot| twin(slot)).collect();
+        let is_most = |elements: u64| {
+            elements > 0 && elements >= self.chosen.values().map(|it| it.elements()).fold(0, u64::saturating_add) / 2
+        };
+        // Averaging tools keep a few scalars of their own, such as a decay.
+        let is_own = |slot: &Slot| self.is_named && slot.item.tensor().is_none_or(|tensor| tensor.shape().is_empty());
+        let rest: Vec<_> = group.iter().copied().filter(|slot| twin(slot).is_none() && !is_own(slot)).collect();
+        if !self.is_named {
+            let is_copy = is_most(twins.iter().map(|(twin, _)| twin.elements()).sum())
+                && !group.iter().all(|slot| is_training_state(slot.item))
+                && are_alike(&twins, meter)?;
+            return Ok(is_copy.then_some(rest));
+        }
+        if !twins.is_empty() {
+            return Ok(Some(rest));
+        }
+        // Some tools keep the copy as a list, or under names without dots.
+        let mut shapes = self.chosen.values().map(|tensor| tensor.shape()).counts();
+        let mut take =
+            |tensor: &Tensor| shapes.get_mut(tensor.shape()).filter(|left| **left > 0).map(|left| *left -= 1).is_some();
+        let tensors = || rest.iter().filter_map(|slot| slot.item.tensor());
+        Ok((tensors().all(&mut take) && is_most(tensors().map(Tensor::elements).sum())).then(Vec::new))
+    }
+}
+
+/// Every matrix must be alike, since two networks may share an embedding. Vectors near zero say little.
+fn are_alike(twins: &[(&Tensor, &Tensor)], meter: &Meter) -> Result<bool> {
+    if !twins.iter().all(|(a, b)| a.is_readable() && b.is_readable() && a.dtype.is_comparable_with(b.dtype)) {
+        return Ok(false);
+    }
+    let rank = twins.iter().map(|(twin, _)| twin.shape().len().min(2)).max().unwrap_or_default();
+    let telling = twins.iter().filter(|(twin, _)| twin.shape().len() >= rank);
+    let found = meter.differences(&telling.map(|(a, b)| Comparison::new(a, b, Tolerance::default())).collect_vec())?;
+    Ok(found.iter().all(|found| !found.values_differ || found.sums.cosine() >= COPY_COSINE))
+}
