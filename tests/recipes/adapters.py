@@ -201,3 +201,44 @@ def adapter_folder_as_a_model():
     yield identical(8, "compare old adapter")
     yield step("check adapter", 0, "sound")
     yield step(MERGE.replace("--adapter adapter", "--adapter old"), 0, "equivalent")
+
+
+@case
+def faint_adapter():
+    """An update below the precision of another tensor's dtype, or of one step of its own, must still be applied."""
+    for dtype, size in ((torch.float32, 1e-4), (torch.bfloat16, 2e-3)):
+        name = str(dtype).removeprefix("torch.")
+        base = nn.ModuleDict({"q": nn.Linear(16, 16, bias=False), "other": nn.Linear(4, 4, bias=False)}).to(dtype)
+        base["q"].weight.data.uniform_(0.5, 1)
+        base["other"].bfloat16()
+        save_st(base.state_dict(), f"{name}.safetensors")
+        tuned = peft.get_peft_model(base, peft.LoraConfig(r=1, lora_alpha=1, target_modules=["q"]))
+        tuned.q.lora_A["default"].weight.data.fill_(1)
+        tuned.q.lora_B["default"].weight.data.fill_(size)
+        tuned.save_pretrained(name)
+        Path(name, "README.md").unlink()
+        save_st(tuned.merge_and_unload().state_dict(), f"{name}-merged.safetensors")
+        line = f"compare {name}.safetensors {{}}.safetensors --adapter {name} --allow-cast"
+        yield step(line.format(f"{name}-merged"), 0, "equivalent")
+        yield step(line.format(name), 1, "different", says=["not applied"])
+    save_st({}, "empty/adapter_model.safetensors")
+    Path("empty/adapter_config.json").write_bytes(Path("float32/adapter_config.json").read_bytes())
+    yield step("compare float32.safetensors float32.safetensors --adapter empty", 2, "error")
+
+
+@case
+def tied_base():
+    """Saving the head or the embedding of a tied model parts the two in the merge."""
+    config = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    for module in ("lm_head", "embed_tokens"):
+        base = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**config, num_attention_heads=2, tie_word_embeddings=True)
+        )
+        base.save_pretrained(f"{module}/base")
+        tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=[module]))
+        for parameter in filter(lambda it: it.requires_grad, tuned.parameters()):
+            parameter.data += torch.randn_like(parameter)
+        tuned.save_pretrained(f"{module}/adapter")
+        Path(module, "adapter/README.md").unlink()
+        tuned.merge_and_unload().save_pretrained(f"{module}/merged")
+        yield step(f"compare {module}/base {module}/merged --adapter {module}/adapter", 0, "equivalent")
