@@ -143,7 +143,7 @@ pub fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
             );
             findings.push(Finding::broken("tie-flag", message));
         } else if let (false, true, [(embedding, weights), ..]) = (flag.tied, flag.expects_head, &embeddings[..])
-            && !has_any_head(model, weights)
+            && !has_any_head(model, embedding, weights)
         {
             let message = format!(
                 "tie_word_embeddings is false, but there is no head beside {embedding}, so a loader would make one up. Set the flag to true, or save the head."
@@ -170,12 +170,11 @@ pub fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// Heads go by many names, but each has an axis as long as the vocabulary.
-fn has_any_head(model: &Model, embedding: &Tensor) -> bool {
-    let fits = |tensor: &Tensor| {
-        tensor.shape().len() > 1 && embedding.shape().first().is_some_and(|words| tensor.shape().contains(words))
-    };
+/// Heads go by many names, but each has an axis as long as the vocabulary and stands apart from the body.
+fn has_any_head(model: &Model, embedding_name: &str, embedding: &Tensor) -> bool {
+    let is_apart = |name: &str| name.contains("out") || name.split('.').next() != embedding_name.split('.').next();
+    let fits = |shape: &[u64]| shape.len() > 1 && embedding.shape().first().is_some_and(|words| shape.contains(words));
     model.tensors().any(|(name, tensor)| {
-        name.contains("lm_head") || !ties::is_embedding(name) && !names::is_in_a_layer(name) && fits(tensor)
+        name.contains("head") || is_apart(name) && !names::is_in_a_layer(name) && fits(tensor.shape())
     })
 }

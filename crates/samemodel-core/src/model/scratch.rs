@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
+use itertools::Itertools;
+
 /// The kernel copies faster into memory that starts on a cache line.
 const ALIGNMENT: usize = 64;
 
@@ -18,7 +20,10 @@ pub struct Buffer {
 
 /// A buffer of `len` bytes with arbitrary content.
 pub fn buffer(len: usize) -> Buffer {
-    let mut memory = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    // The closest fit, or else the largest to replace, so that small needs do not end up with large buffers.
+    let misfit = |memory: &Vec<u8>| (memory.len() < len + ALIGNMENT, memory.len().abs_diff(len + ALIGNMENT));
+    let take = |spare: &mut Vec<Vec<u8>>| Some(spare.swap_remove(spare.iter().position_min_by_key(|it| misfit(it))?));
+    let mut memory = SPARE.with_borrow_mut(take).unwrap_or_default();
     if memory.len() < len + ALIGNMENT {
         memory = vec![0; len + ALIGNMENT];
     }

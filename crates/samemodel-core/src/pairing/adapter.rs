@@ -72,11 +72,15 @@ pub fn merge(base: &mut Model, adapter: &Model, folder: &Folder, cast_to: Option
         .flat_map(Model::tensors)
         .filter_map(|(name, tensor)| Some((name.to_owned(), tensor.dtype.float()?)));
     let formats: HashMap<_, _> = formats.collect();
+    // A merge into a head that stays tied changes the embedding.
+    let is_tied = base.head_ties.iter().any(|flag| flag.tied) && !base.tensors().any(|(name, _)| ties::is_head(name));
+    let shared = base.items.iter().position(|item| is_tied && ties::is_embedding(&item.name));
     for (name, tensor) in adapter.tensors() {
         let target = target_of(name);
+        let place = find(&places, &target).or(shared.filter(|_| ties::is_head(&target)));
         let Some((module, factor)) = name.rsplit_once(".lora_") else {
             // A module to save, a trained bias, or a copy of a resized embedding.
-            match find(&places, &target) {
+            match place {
                 Some(at) if base.items[at].adjustment.is_some() => {}
                 Some(at) => replace(&mut base.items[at], tensor),
                 None => base.items.push(Item::new(target, Value::Tensor(tensor.clone()))),
@@ -99,7 +103,7 @@ pub fn merge(base: &mut Model, adapter: &Model, folder: &Folder, cast_to: Option
             let advice = "Check that the source is this adapter's base model";
             Fault::error("adapter", format!("The adapter changes {target}, but {why}. {advice}."))
         };
-        let item = &mut base.items[find(&places, &target).ok_or_else(|| misfit("the source has no such tensor"))?];
+        let item = &mut base.items[place.ok_or_else(|| misfit("the source has no such tensor"))?];
         let weight = item.tensor().ok_or_else(|| misfit("in the source that is not a tensor"))?.clone();
         let is_transposed = factor == "embedding_A" || config.json["fan_in_fan_out"] == true;
         let rank = tensor.shape().first().copied().unwrap_or_default();

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
 use super::slot::{Role, Side, Slot};
-use super::training_state::{is_among, is_training_state, words};
+use super::training_state::{is_among, is_optimizer_state, is_training_state, words};
 use crate::fault::Result;
 use crate::measure::{Comparison, Meter, Tolerance};
 use crate::model::Tensor;
@@ -36,7 +36,7 @@ pub fn account<'m>(
     let mut beside = Vec::new();
     for mut group in names::group_by(outside, |slot| branch(slot, path)) {
         let branch = branch(group[0], path);
-        let is_named = is_named_as_copy(branch, path);
+        let is_named = is_named_as_copy(branch, path) && !is_optimizer_state(group[0].item);
         if let Some(rest) = (Rival { branch, is_named, chosen: &chosen }).without_the_copy(&group, meter)? {
             let message = format!(
                 "The {side} holds another copy of these weights, `{branch}`. The one compared is `{path}`, which \
@@ -94,7 +94,10 @@ impl Rival<'_> {
             elements > 0 && elements >= self.chosen.values().map(|it| it.elements()).fold(0, u64::saturating_add) / 2
         };
         // Averaging tools keep a few scalars of their own, such as a decay.
-        let is_own = |slot: &Slot| self.is_named && slot.item.tensor().is_none_or(|tensor| tensor.shape().is_empty());
+        let is_own = |slot: &Slot| {
+            self.is_named
+                && slot.item.tensor().is_none_or(|tensor| tensor.shape().is_empty() && !slot.item.key().contains('.'))
+        };
         let rest: Vec<_> = group.iter().copied().filter(|slot| twin(slot).is_none() && !is_own(slot)).collect();
         if !self.is_named {
             let is_copy = is_most(twins.iter().map(|(twin, _)| twin.elements()).sum())

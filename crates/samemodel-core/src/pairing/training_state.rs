@@ -47,13 +47,14 @@ pub fn is_optimizer_state(item: &Item) -> bool {
         .rsplit_once('.')
         .is_some_and(|(parent, number)| names::last_segment(parent) == "state" && number.parse::<u64>().is_ok());
     let is_slot = container.split('.').any(|segment| segment == "state") && is_among(OPTIMIZER_SLOTS, last);
-    !is_among(WEIGHT_NAMES, last) && (is_numbered || is_slot || has_any(OPTIMIZER_WORDS, container))
+    let is_under_slot = container.split('.').any(|segment| segment != "step" && is_among(OPTIMIZER_SLOTS, segment));
+    is_under_slot || !is_among(WEIGHT_NAMES, last) && (is_numbered || is_slot || has_any(OPTIMIZER_WORDS, container))
 }
 
 pub fn is_training_state(item: &Item) -> bool {
     let Some(tensor) = item.tensor() else { return true };
     if is_among(WEIGHT_NAMES, names::last_segment(&item.name)) {
-        return false;
+        return is_optimizer_state(item);
     }
     let is_state = |key: &str| has_any(STATE_WORDS, key) || has_any(WEAK_STATE_WORDS, key) && is_all_bookkeeping(key);
     // A list's items go by the name of the list.

@@ -9,6 +9,7 @@ use crate::limits;
 
 /// Longer text and bytes are left in the file.
 const INLINE_BYTES: u64 = 4096;
+const MOST_RESERVED: u64 = 1 << 22;
 
 /// Reads one pickle, and leaves `input` just after it.
 pub fn load(input: &mut Cursor) -> Result<(Heap, Object)> {
@@ -22,6 +23,11 @@ pub fn load(input: &mut Cursor) -> Result<(Heap, Object)> {
         memo: Vec::new(),
         inline_bytes: 0,
     };
+    // Room that is never touched costs nothing, while growing by doubling would hold each list twice.
+    let room = (machine.file.len() / 4).min(MOST_RESERVED) as usize;
+    machine.heap.nodes.reserve(room / 2);
+    machine.heap.tuples.reserve(room);
+    machine.memo.reserve(room / 2);
     for opcodes in 0..limits::PICKLE_OPCODES.most {
         match machine.input.byte()? {
             b'.' => return machine.pop().map(|root| (Heap { opcodes, ..machine.heap }, root)),
