@@ -90,6 +90,15 @@ def test_other_layouts_take_few_requests(samemodel, hub, tmp_path, layout, both_
     assert len(hub.requests) < 80
 
 
+def test_remote_tensors_that_cross_are_not_fetched_over_and_over(samemodel, hub, tmp_path):
+    shapes = {"weight": (512, 12_000)}
+    files = {"a": synthetic.write_bin(tmp_path / "a", shapes, column_major=True)}
+    hub.add("acme/wide", files | {"b": synthetic.write_safetensors(tmp_path / "b", shapes)})
+    assert samemodel("compare", "hf://acme/wide/a", "hf://acme/wide/b", "--atol", "1")["verdict"] == "close"
+    assert sum(request.sent for request in hub.requests) < 2.1 * files["a"].stat().st_size
+    assert len(hub.requests) < 20
+
+
 @pytest.mark.parametrize("which", [0, 1])
 def test_files_with_one_sha256_are_not_downloaded(samemodel, hub, large_files, which):
     for name in ("acme/one", "acme/two"):

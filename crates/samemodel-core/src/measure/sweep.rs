@@ -1,6 +1,7 @@
 //! The one reading loop: work is split by tile, so one huge tensor uses every core.
 
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 use smallvec::SmallVec;
@@ -12,7 +13,7 @@ use crate::model::{Region, Tensor};
 use crate::progress::Progress;
 
 /// What one thread does in one go: a stretch of a large tensor, or a batch of small ones.
-const TASK_BYTES: u64 = 16 << 20;
+pub(super) const TASK_BYTES: u64 = 16 << 20;
 /// The fixed cost of a job, as the bytes that could be read in that time.
 const JOB_OVERHEAD_BYTES: u64 = 8 << 10;
 
@@ -69,6 +70,7 @@ fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], is_remote: bool, progre
         let announce = |wants: &mut Wants| sweeps().for_each(|sweep| sweep.announce(sweep.tiles(), wants));
         let _held = is_remote.then(|| Wants::fetch(announce)).transpose()?;
         for (sweep, slot) in sweeps().zip(slots) {
+            let _turn = sweep.wait_for_room();
             *slot = sweep.read(sweep.tiles())?;
         }
     }
@@ -108,8 +110,14 @@ impl<'a, J: Job> Sweep<'a, J> {
             J::merge(&mut total, later?);
             return Ok(total);
         }
+        let _turn = self.wait_for_room();
         let _held = self.is_remote.then(|| Wants::fetch(|wants| self.announce(tiles.clone(), wants))).transpose()?;
         self.read(tiles)
+    }
+
+    fn wait_for_room(&self) -> Option<MutexGuard<'static, ()>> {
+        static ROOM_FOR_ONE: Mutex<()> = Mutex::new(());
+        self.tiling.is_outsize.then(|| ROOM_FOR_ONE.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn announce(&self, tiles: Range<u64>, wants: &mut Wants) {

@@ -2,14 +2,23 @@
 //!
 //! The cut depends on the tensors alone, never on the thread count, so sums come out the same.
 
+use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
+use super::sweep::TASK_BYTES;
 use crate::model::{Dims, Region, Tensor, unravel};
 
 /// Two of these stay in a core's own cache between the read and the comparison.
 const STREAMING_BYTES: u64 = 128 << 10;
 /// Large enough that both sides of a transposition are read in runs of kilobytes.
 const CROSSING_BYTES: u64 = 8 << 20;
+/// Smaller, since more threads work on remote tensors.
+const REMOTE_CROSSING_BYTES: u64 = 4 << 20;
+/// When remote tensors cross, all that lies between a tile's rows is downloaded too, so fewer tiles mean fewer bytes.
+const OUTSIZE_BYTES: u64 = 32 << 20;
+
+/// For each tensor, its axes from the cheapest to the dearest.
+type Orders = SmallVec<[SmallVec<[usize; 4]>; 3]>;
 
 pub struct Tiling {
     shape: Dims,
@@ -19,6 +28,8 @@ pub struct Tiling {
     /// For each tensor, whether it is stored in another order than row-major.
     across: SmallVec<[bool; 3]>,
     band_elements: u64,
+    /// Tiles are so large that only one may be in memory at a time.
+    pub is_outsize: bool,
 }
 
 impl Tiling {
@@ -27,22 +38,19 @@ impl Tiling {
         let shape: Dims = tensors[0].shape().into();
         let width = tensors.iter().map(|tensor| tensor.dtype.width() as u64).max().unwrap_or(1);
         let mut across = smallvec![false; tensors.len()];
-        let tile = if tensors[0].elements() * width <= STREAMING_BYTES {
-            shape.clone()
+        let (tile, bytes) = if tensors[0].elements() * width <= STREAMING_BYTES {
+            (shape.clone(), STREAMING_BYTES)
         } else {
             let long_axes =
                 |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
-            let mut orders: SmallVec<[SmallVec<[usize; 4]>; 3]> = tensors.iter().map(long_axes).collect();
+            let orders: Orders = tensors.iter().map(long_axes).collect();
             across = orders.iter().map(|order| !order.iter().rev().is_sorted()).collect();
-            let is_row_major = !across.contains(&true);
-            // Short runs cost a disk far less than a network, so remote tensors alone decide.
-            if !is_row_major && tensors.iter().any(|tensor| tensor.is_remote()) {
-                orders = tensors.iter().filter(|tensor| tensor.is_remote()).map(long_axes).collect();
-            }
-            grow(&shape, &orders, if is_row_major { STREAMING_BYTES } else { CROSSING_BYTES } / width)
+            let (orders, bytes) =
+                if across.contains(&true) { crossing(tensors, orders) } else { (orders, STREAMING_BYTES) };
+            (grow(&shape, &orders, bytes / width), bytes)
         };
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
-        Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width }
+        Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width, is_outsize: bytes > CROSSING_BYTES }
     }
 
     pub fn across(&self) -> &[bool] {
@@ -80,6 +88,23 @@ impl Tiling {
             region.extent[axis] = self.tile[axis].min(self.shape[axis] - region.start[axis]);
         }
         region
+    }
+}
+
+/// The orders to follow and the bytes of a tile, when some tensor is not row-major.
+fn crossing(tensors: &[&Tensor], all: Orders) -> (Orders, u64) {
+    let remote: Orders =
+        all.iter().zip(tensors).filter(|(_, it)| it.is_remote()).map(|(order, _)| order.clone()).collect();
+    if remote.is_empty() {
+        (all, CROSSING_BYTES)
+    } else if remote.iter().all_equal() {
+        // Short runs cost a disk far less than a network.
+        (remote, REMOTE_CROSSING_BYTES)
+    } else if tensors.iter().map(|tensor| tensor.byte_len()).sum::<u64>() <= TASK_BYTES / 2 {
+        // One task fetches both whole, and then reads from memory.
+        (all, STREAMING_BYTES)
+    } else {
+        (remote, OUTSIZE_BYTES)
     }
 }
 

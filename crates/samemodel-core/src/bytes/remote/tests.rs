@@ -93,3 +93,15 @@ fn only_the_same_view_of_the_same_content_is_a_copy() {
     }
     assert!(!matrix(&file("no digest"), 4, 0).is_copy_of(&matrix(&file("no digest"), 4, 0)));
 }
+
+#[test]
+fn reads_that_overlap_a_little_share_one_stream() {
+    let (file, log) = remote(4 << 20, "");
+    let _held = Wants::fetch(|wants| file.announce(0..4 << 20, wants)).unwrap();
+    for (offset, len) in [(0, 600), (100, 30), (550, 100_000), (100_000, 700), (200_000, 10), (200_005, 10)] {
+        let mut buffer = vec![0; len];
+        file.read_at(offset, &mut buffer).unwrap();
+        assert!(buffer.into_iter().eq((offset..).take(len).map(byte_at)));
+    }
+    assert_eq!(log.0.lock().unwrap().len(), 1);
+}

@@ -14,6 +14,8 @@ use crate::fault::Result;
 const PARALLEL_REQUESTS: usize = 8;
 /// A smaller read that goes back in a stream is left to the cache.
 const WORTH_REOPENING: usize = 32 << 10;
+/// A reader that guesses at a length may read this far into what the next one wants.
+const LOOK_BACK: usize = 1 << 10;
 
 thread_local! {
     static WINDOWS: RefCell<Vec<Window>> = const { RefCell::new(Vec::new()) };
@@ -38,6 +40,8 @@ enum Content {
     Streamed {
         stream: Box<dyn Stream>,
         position: u64,
+        /// The last bytes before `position`.
+        recent: Vec<u8>,
     },
 }
 
@@ -52,7 +56,7 @@ impl Window {
             };
             Content::Kept(pieces.into_iter().map(keep).collect::<Result<_>>()?)
         } else {
-            Content::Streamed { stream, position: span.start }
+            Content::Streamed { stream, position: span.start, recent: Vec::new() }
         };
         Ok(Self { source, span, content })
     }
@@ -64,13 +68,26 @@ impl Window {
                 let kept = data.get((offset - start) as usize..).and_then(|rest| rest.get(..buffer.len()));
                 Ok(kept.map(|kept| buffer.copy_from_slice(kept)).is_some())
             }
-            Content::Streamed { position, .. } if offset < *position && buffer.len() < WORTH_REOPENING => Ok(false),
-            Content::Streamed { stream, position } => {
-                if offset < *position {
+            Content::Streamed { stream, position, recent } => {
+                if offset + (recent.len() as u64) < *position {
+                    if buffer.len() < WORTH_REOPENING {
+                        return Ok(false);
+                    }
                     *stream = self.source.clone().open(offset..self.span.end)?;
+                    *position = offset;
+                    recent.clear();
+                } else if offset > *position {
+                    *position = offset;
+                    recent.clear();
                 }
-                *position = offset + buffer.len() as u64;
-                stream.read_at(offset, buffer).map(|()| true)
+                let known = &recent[recent.len() - (*position - offset) as usize..];
+                let (again, fresh) = buffer.split_at_mut(known.len().min(buffer.len()));
+                again.copy_from_slice(&known[..again.len()]);
+                stream.read_at(*position, fresh)?;
+                *position += fresh.len() as u64;
+                recent.extend_from_slice(&fresh[fresh.len().saturating_sub(LOOK_BACK)..]);
+                recent.drain(..recent.len().saturating_sub(LOOK_BACK));
+                Ok(true)
             }
         }
     }

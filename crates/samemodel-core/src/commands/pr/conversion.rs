@@ -80,9 +80,8 @@ impl Conversion {
         let (source, export) = with_threads_for(true, || rayon::join(|| open(&self.source), || open(&self.export)));
         let (source, export) = (source?, export?);
         let mut report = Report::open("pr");
-        for (package, role) in [(&source, "source"), (&export, "export")] {
-            let first_file = package.files.first().map_or("", |file| file.name());
-            crate::commands::introduce(package, role, first_file.as_ref(), &mut report);
+        for (package, role, folder) in [(&source, "source", &self.source.0), (&export, "export", &self.export.0)] {
+            crate::commands::introduce(package, role, folder.name().as_ref(), &mut report);
         }
         if let Some(input) = report.inputs.last().filter(|input| input.format != "safetensors") {
             let message =
