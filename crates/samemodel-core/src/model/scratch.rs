@@ -5,6 +5,8 @@ use std::ops::{Deref, DerefMut};
 
 /// The kernel copies faster into memory that starts on a cache line.
 const ALIGNMENT: usize = 64;
+/// A larger buffer is rare, and would hold on to too much on every thread.
+const MOST_KEPT: usize = 5 << 20;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -41,6 +43,8 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
+        if self.memory.len() <= MOST_KEPT {
+            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
+        }
     }
 }
