@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::tiling::Tiling;
 use crate::bytes::{Wants, with_threads_for};
 use crate::fault::Result;
-use crate::model::{Region, Tensor};
+use crate::model::{Region, Tensor, scratch};
 use crate::progress::Progress;
 
 /// What one thread does in one go: a stretch of a large tensor, or a batch of small ones.
@@ -134,6 +134,9 @@ impl<'a, J: Job> Sweep<'a, J> {
             if !self.job.is_settled() {
                 self.visit(&tile, &mut total)?;
             }
+        }
+        if self.tiling.is_outsize {
+            scratch::release();
         }
         if byte_len(self.job) > TASK_BYTES {
             self.progress.advance(elements * self.element_bytes());

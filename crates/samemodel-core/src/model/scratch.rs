@@ -5,8 +5,6 @@ use std::ops::{Deref, DerefMut};
 
 /// The kernel copies faster into memory that starts on a cache line.
 const ALIGNMENT: usize = 64;
-/// A larger buffer is rare, and would hold on to too much on every thread.
-const MOST_KEPT: usize = 5 << 20;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -27,6 +25,11 @@ pub fn buffer(len: usize) -> Buffer {
     Buffer { start: memory.as_ptr().addr().wrapping_neg() % ALIGNMENT, memory, len }
 }
 
+/// Frees this thread's spare buffers, after work that needed unusually large ones.
+pub fn release() {
+    SPARE.with_borrow_mut(Vec::clear);
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
@@ -43,8 +46,6 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.memory.len() <= MOST_KEPT {
-            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
-        }
+        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
     }
 }
