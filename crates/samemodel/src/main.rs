@@ -1,7 +1,7 @@
 //! The `samemodel` command.
 
 mod arguments;
-mod html_file;
+
 mod output;
 mod pr;
 mod progress_bar;

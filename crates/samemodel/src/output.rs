@@ -8,8 +8,6 @@ use anstream::{AutoStream, ColorChoice};
 use clap::Args;
 use samemodel_core::{Report, TextOptions};
 
-use crate::html_file;
-
 pub const NO_VERDICT: u8 = 2;
 
 #[derive(Args, Default)]
@@ -32,7 +30,7 @@ pub struct Output {
 impl Output {
     pub fn emit(&self, mut report: Report) -> ExitCode {
         if let Some(path) = &self.html {
-            html_file::save(&mut report, path);
+            report = report.save_html(path);
         }
         let mut options = TextOptions::default();
         (options.all, options.color) = (self.all, AutoStream::choice(&io::stdout()) != ColorChoice::Never);

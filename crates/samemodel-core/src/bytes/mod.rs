@@ -1,4 +1,4 @@
-//! The first stage: listing a folder and reading a range. Knows nothing of formats.
+//! Listing a folder and reading a range. Knows nothing of formats.
 
 mod cursor;
 mod folder;

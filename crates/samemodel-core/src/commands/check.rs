@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::compare::{CompareOptions, Comparer};
+use super::CompareOptions;
+use super::comparer::Comparer;
 use crate::fault::{Fault, Result};
 use crate::judge::soundness;
 use crate::measure::Meter;
@@ -84,10 +85,24 @@ fn stale_rivals(component: &Component, options: &CheckOptions) -> Result<Vec<Fin
                 .collect::<Vec<_>>()
         };
         let (differing, unpaired) = (named(&[Status::Different]), named(&[Status::Missing, Status::Extra]));
+        let unread = named(&[Status::Unread]);
         let both = format!("{preferred_name} and {rival_name} in {folder}");
+        findings.extend(comparison.findings.iter().filter(|it| it.verdict == Some(Verdict::Broken)).cloned());
+        if !unread.is_empty() {
+            findings.push(Finding::warning(
+                "unread",
+                format!("{both} could not be compared in {}.", names::summary(&unread)),
+            ));
+        }
         if !differing.is_empty() || unpaired.len() == comparison.entries.len() {
             let names = names::summary(if differing.is_empty() { &unpaired } else { &differing });
-            findings.push(Finding::broken("stale-weights", format!("{both} hold different weights ({names}), and a loader takes one without a word. Remove the old one.")));
+            findings.push(Finding::broken(
+                "stale-weights",
+                format!(
+                    "{both} hold different weights ({names}), and a loader takes one without a word. Remove the old \
+                 one."
+                ),
+            ));
         } else if !unpaired.is_empty() {
             findings.push(Finding::note(
                 "stale-weights",

@@ -2,15 +2,18 @@
 
 mod check;
 mod compare;
+mod comparer;
 mod inspect;
+mod options;
 mod output;
 mod pr;
 
 use std::path::Path;
 
 pub use check::{CheckOptions, check};
-pub use compare::{CompareOptions, Requirement, compare};
+pub use compare::compare;
 pub use inspect::{InspectOptions, inspect};
+pub use options::{CompareOptions, Requirement};
 pub use pr::pr;
 
 use crate::bytes::{self, Locator};
@@ -45,7 +48,7 @@ fn introduce(package: &Package, role: &str, location: &Path, report: &mut Report
 
 /// Opens the one model of `check` or `inspect`, and counts its tensors.
 fn open_alone(location: &Path, variant: Option<&str>, meter: &Meter, report: &mut Report) -> Result<Package> {
-    let package = open(location, &Selection { variant, family: None }, meter)?;
+    let package = open(location, &Selection { variant }, meter)?;
     introduce(&package, "model", location, report);
     require_variant(variant, &[&package])?;
     let readable = package.model.tensors().filter(|(_, tensor)| tensor.is_readable() || tensor.is_absent());

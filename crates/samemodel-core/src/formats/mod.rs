@@ -1,4 +1,4 @@
-//! The second stage: one reader for each format. Readers take in headers, never weights.
+//! One reader for each format. Readers take in headers, never weights.
 
 pub mod json;
 mod npy;

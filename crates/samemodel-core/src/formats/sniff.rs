@@ -75,7 +75,8 @@ impl Signature {
             Self::Foreign(advice) => Fault::unsupported(file, format_args!("this is {advice}.")),
             Self::Json => Fault::unsupported(
                 file,
-                "this JSON file is neither a model nor a shard index with a weight_map. Give the weights or their folder.",
+                "this JSON file is neither a model nor a shard index with a weight_map. Give the weights or their \
+                 folder.",
             ),
             Self::Zip => Fault::unsupported(file, "this zip archive is not a PyTorch or NumPy file. Unpack it first."),
             _ => Fault::unsupported(

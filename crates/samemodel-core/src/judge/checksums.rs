@@ -38,7 +38,8 @@ pub fn corrupt_records<'a>(measured: impl Iterator<Item = (&'a Bytes, &'a str, u
         Finding::broken(
             "checksum",
             format!(
-                "{file}: the zip checksum fails for {held}, so the file changed after it was saved. Download or copy it again."
+                "{file}: the zip checksum fails for {held}, so the file changed after it was saved. Download or \
+                 copy it again."
             ),
         )
     };

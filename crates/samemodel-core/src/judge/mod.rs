@@ -1,4 +1,4 @@
-//! The sixth stage: gives each pair a status, and each difference a cause and a finding.
+//! Gives each pair a status, and each difference a cause and a finding.
 
 mod causes;
 mod checksums;
@@ -6,8 +6,8 @@ mod findings;
 mod origins;
 mod outcome;
 pub mod soundness;
-
-use rayon::prelude::*;
+mod suspect;
+pub mod tie_flags;
 
 use crate::fault::Result;
 use crate::measure::{Comparison, Meter, Tolerance};
@@ -30,8 +30,8 @@ pub fn judge(pairs: &[Pair], source: &Model, tolerance: Tolerance, meter: &Meter
     let mut measured = differences.iter();
     let differences: Vec<_> = comparisons.iter().map(|comparison| comparison.and_then(|_| measured.next())).collect();
 
-    let mut outcomes: Vec<_> =
-        pairs.par_iter().zip(differences).map(|(pair, difference)| Outcome::of(pair, difference, tolerance)).collect();
+    let outcome = |(pair, difference)| Outcome::of(pair, difference, tolerance, meter);
+    let mut outcomes: Vec<_> = pairs.iter().zip(differences).map(outcome).collect::<Result<_>>()?;
     outcomes.retain(|outcome| !outcome.is_unremarkable());
     causes::explain(&mut outcomes, source, tolerance, meter)?;
     let mut findings = checksums::of_suspects(&outcomes, meter)?;

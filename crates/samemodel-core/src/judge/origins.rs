@@ -3,8 +3,8 @@
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
-use super::causes::Hypothesis;
 use super::outcome::Outcome;
+use super::suspect::Hypothesis;
 use crate::fault::Result;
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{Dtype, Model, Region, Tensor};

@@ -1,7 +1,8 @@
 //! The status of one pair, from what was measured.
 
-use crate::measure::{Comparison, Difference, Tolerance};
-use crate::model::{Adjustment, Number, Plain, Region, Tensor, Value, unravel};
+use crate::fault::Result;
+use crate::measure::{Comparison, Difference, Meter, Tolerance};
+use crate::model::{Adjustment, Number, Plain, Tensor, Value, unravel};
 use crate::names::figure;
 use crate::pairing::{Pair, Work};
 use crate::report::{Cause, Entry, Stats, Status, Step};
@@ -54,7 +55,12 @@ pub fn at_least(value: f64) -> String {
 }
 
 impl<'a> Outcome<'a> {
-    pub fn of(pair: &'a Pair<'a>, difference: Option<&'a Difference>, tolerance: Tolerance) -> Self {
+    pub fn of(
+        pair: &'a Pair<'a>,
+        difference: Option<&'a Difference>,
+        tolerance: Tolerance,
+        meter: &Meter,
+    ) -> Result<Self> {
         let sources = pair.sources.iter().map(|&name| name.to_owned());
         let entry = Entry {
             source: sources.clone().next(),
@@ -75,9 +81,9 @@ impl<'a> Outcome<'a> {
             }
             Work::Extra(value) => outcome.fail(Status::Extra, format!("only in the export ({})", describe(value))),
             Work::Misfit(reason) => outcome.fail(Status::Different, format!("its rule does not fit: {reason}")),
-            Work::Compare { expected, actual, .. } => outcome.compare(expected.value(), actual, tolerance),
+            Work::Compare { expected, actual, .. } => outcome.compare(expected.value(), actual, tolerance, meter)?,
         }
-        outcome
+        Ok(outcome)
     }
 
     pub fn tensors(&self) -> Option<(&'a Tensor, &'a Tensor)> {
@@ -107,32 +113,38 @@ impl<'a> Outcome<'a> {
             if is_bit_exact && self.entry.via.is_empty() { Status::Identical } else { Status::Equivalent };
     }
 
-    fn compare(&mut self, expected: &Value, actual: &Value, tolerance: Tolerance) {
-        for (side, value) in [("source", expected), ("export", actual)] {
-            if let Some(reason) = value.tensor().and_then(Tensor::why_unread) {
-                return self.fail(Status::Unread, format!("not compared, because in the {side} {reason}"));
+    fn compare(&mut self, expected: &Value, actual: &Value, tolerance: Tolerance, meter: &Meter) -> Result<()> {
+        let why_unread = |(side, value): (&'static str, &Value)| {
+            Some(format!("not compared, because in the {side} {}", value.tensor()?.why_unread()?))
+        };
+        let unread = [("source", expected), ("export", actual)].into_iter().find_map(why_unread);
+        match (unread, comparison(self.pair, tolerance).zip(self.difference), expected, actual) {
+            (Some(remark), ..) => self.fail(Status::Unread, remark),
+            (_, Some((comparison, difference)), ..) => self.compare_tensors(comparison, difference, tolerance),
+            (.., Value::Plain(ours), Value::Plain(theirs)) if is_identical(ours, theirs) => self.pass(true),
+            _ => {
+                self.fail(
+                    Status::Different,
+                    format!("{} in the source, {} in the export", describe(expected), describe(actual)),
+                );
+                if self.tensors().is_none()
+                    && let Some((ours, theirs)) = number(expected, meter)?.zip(number(actual, meter)?)
+                {
+                    self.compare_numbers(&Difference::of_numbers(ours, theirs, tolerance), tolerance);
+                }
             }
         }
-        match (expected, actual, comparison(self.pair, tolerance).zip(self.difference)) {
-            (.., Some((comparison, difference))) => self.compare_tensors(comparison, difference, tolerance),
-            (Value::Plain(ours), Value::Plain(theirs), _) if is_identical(ours, theirs) => self.pass(true),
-            _ => {
-                let difference = number(expected).zip(number(actual)).filter(|_| self.tensors().is_none());
-                let difference = difference.map(|(ours, theirs)| Difference::of_numbers(ours, theirs, tolerance));
-                match difference {
-                    Some(difference) if !difference.values_differ => {
-                        self.entry.via.push(Step::Cast);
-                        self.pass(false);
-                    }
-                    Some(difference) if difference.beyond.count == 0 => self.entry.status = Status::Close,
-                    _ => self.fail(
-                        Status::Different,
-                        format!("{} in the source, {} in the export", describe(expected), describe(actual)),
-                    ),
-                }
-                self.entry.stats =
-                    difference.filter(|it| it.values_differ).map(|difference| stats(&difference, &[], tolerance));
-            }
+        Ok(())
+    }
+
+    fn compare_numbers(&mut self, difference: &Difference, tolerance: Tolerance) {
+        if !difference.values_differ {
+            self.entry.via.push(Step::Cast);
+            return self.pass(false);
+        }
+        self.entry.stats = Some(stats(difference, &[], tolerance));
+        if difference.beyond.count == 0 {
+            self.entry.status = Status::Close;
         }
     }
 
@@ -170,13 +182,10 @@ fn is_identical(ours: &Plain, theirs: &Plain) -> bool {
 }
 
 /// Optimizers have kept their step both as a number and as a tensor without axes.
-fn number(value: &Value) -> Option<Number> {
+fn number(value: &Value, meter: &Meter) -> Result<Option<Number>> {
     match value {
-        Value::Plain(plain) => plain.number(),
-        Value::Tensor(tensor) if tensor.shape().is_empty() => {
-            tensor.read_buffer(&Region::whole(&[])).ok().map(|bytes| tensor.dtype.number(&bytes))
-        }
-        Value::Tensor(_) => None,
+        Value::Plain(plain) => Ok(plain.number()),
+        Value::Tensor(tensor) => meter.scalar(tensor),
     }
 }
 

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use itertools::Itertools;
 
 use super::checksums::corrupt_records;
+use super::tie_flags;
 use crate::bytes::Bytes;
 use crate::fault::Result;
-use crate::measure::{Claim, Meter, Profile, Survey, Tolerance};
+use crate::measure::{Meter, Profile, Survey};
 use crate::model::{Item, Model, Tensor};
 use crate::names;
-use crate::pairing::{is_optimizer_state, is_training_state, ties};
+use crate::pairing::{is_optimizer_state, is_training_state};
 use crate::report::Finding;
 
 type Held<'m> = (&'m Item, &'m Tensor);
@@ -30,13 +30,19 @@ pub fn examine(model: &Model, records: &[Bytes], meter: &Meter) -> Result<Vec<Fi
     let mut findings = checksums(&readable, &profiles, records, meter)?;
     findings.extend(without_values(&tensors));
     findings.extend(of_values(&readable, &profiles));
-    findings.extend(tie_flags(model, meter)?);
+    findings.extend(tie_flags::contradictions(model, meter)?);
     let is_wrapped = |(item, _): &&Held| {
         item.container().is_empty()
             && names::wrappers(&item.name).any(|it| it != "module" || item.name.starts_with("module."))
     };
     findings.extend(about(tensors.iter().filter(is_wrapped).take(1), |name| {
-        Finding::warning("wrapper", format!("Names such as {name} keep a training wrapper, so a loader will not find them. Unwrap the model before saving."))
+        Finding::warning(
+            "wrapper",
+            format!(
+                "Names such as {name} keep a training wrapper, so a loader will not find them. Unwrap the model \
+             before saving."
+            ),
+        )
     }));
     Ok(findings)
 }
@@ -77,10 +83,19 @@ fn without_values(tensors: &[Held]) -> impl Iterator<Item = Finding> {
     let reason = unread.clone().find_map(|(_, tensor)| tensor.why_unread()).unwrap_or_default();
     [
         about(state().filter(|(_, tensor)| tensor.is_absent()), |names| {
-            Finding::broken("meta-tensor", format!("{names}: saved from the meta device, without values. Load the weights before saving."))
+            Finding::broken(
+                "meta-tensor",
+                format!("{names}: saved from the meta device, without values. Load the weights before saving."),
+            )
         }),
         about(state().filter(is_placeholder), |names| {
-            Finding::broken("placeholder", format!("{names}: empty, as DeepSpeed ZeRO-3 leaves a parameter that was not gathered. Gather the weights before saving."))
+            Finding::broken(
+                "placeholder",
+                format!(
+                    "{names}: empty, as DeepSpeed ZeRO-3 leaves a parameter that was not gathered. Gather the weights \
+                 before saving."
+                ),
+            )
         }),
         about(unread, |names| Finding::error("unread", format!("{names}: not checked, because {reason}."))),
     ]
@@ -122,59 +137,4 @@ fn of_values(readable: &[Held], profiles: &[Profile]) -> impl Iterator<Item = Fi
     ]
     .into_iter()
     .flatten()
-}
-
-/// Where a config's `tie_word_embeddings` contradicts the tensors.
-pub fn tie_flags(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    for flag in model.head_ties.iter().filter(|flag| flag.explicit) {
-        let of_kind = |is_kind: fn(&str) -> bool| {
-            model.tensors().filter(|(name, _)| name.starts_with(&flag.scope) && is_kind(name)).collect_vec()
-        };
-        let (heads, embeddings) = (of_kind(ties::is_head), of_kind(ties::is_embedding));
-        if let Some(tie) = model
-            .declared_ties
-            .iter()
-            .find(|tie| !flag.tied && ties::is_head(&tie.dropped) && tie.dropped.starts_with(&flag.scope))
-        {
-            let message = format!(
-                "tie_word_embeddings is false, but {} was dropped as tied to {}, so a loader would make it up. Set the flag to true.",
-                tie.dropped, tie.kept
-            );
-            findings.push(Finding::broken("tie-flag", message));
-        } else if let (false, true, [(embedding, weights), ..]) = (flag.tied, flag.expects_head, &embeddings[..])
-            && !has_any_head(model, embedding, weights)
-        {
-            let message = format!(
-                "tie_word_embeddings is false, but there is no head beside {embedding}, so a loader would make one up. Set the flag to true, or save the head."
-            );
-            findings.push(Finding::broken("tie-flag", message));
-        }
-        for (head, weights) in heads.into_iter().filter(|_| flag.tied) {
-            let alike = embeddings
-                .iter()
-                .filter(|(_, embedding)| embedding.shape() == weights.shape() && embedding.is_readable());
-            let claims = alike
-                .clone()
-                .map(|(_, embedding)| Claim::agrees((*embedding).clone(), weights.clone(), Tolerance::UP_TO_A_CAST));
-            if let Some((embedding, _)) = alike.clone().next()
-                && !meter.prove(&claims.collect_vec())?.contains(&true)
-            {
-                let message = format!(
-                    "tie_word_embeddings is true, but {head} differs from {embedding}, and a loader may keep only one. Set the flag to false."
-                );
-                findings.push(Finding::broken("tie-flag", message));
-            }
-        }
-    }
-    Ok(findings)
-}
-
-/// Heads go by many names, but each has an axis as long as the vocabulary and stands apart from the body.
-fn has_any_head(model: &Model, embedding_name: &str, embedding: &Tensor) -> bool {
-    let is_apart = |name: &str| name.contains("out") || name.split('.').next() != embedding_name.split('.').next();
-    let fits = |shape: &[u64]| shape.len() > 1 && embedding.shape().first().is_some_and(|words| shape.contains(words));
-    model.tensors().any(|(name, tensor)| {
-        name.contains("head") || is_apart(name) && !names::is_in_a_layer(name) && fits(tensor.shape())
-    })
 }

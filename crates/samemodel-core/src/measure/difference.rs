@@ -86,6 +86,19 @@ impl Sums {
         (self.product / (self.expected_squared.sqrt() * self.actual_squared.sqrt())).clamp(-1.0, 1.0)
     }
 
+    /// Pearson's, over `count` elements.
+    pub fn correlation(&self, count: f64) -> f64 {
+        let actual = self.expected + self.error;
+        let spread = |squares: f64, sum: f64| (squares - sum * sum / count).max(0.0).sqrt();
+        (self.product - self.expected * actual / count)
+            / (spread(self.expected_squared, self.expected) * spread(self.actual_squared, actual))
+    }
+
+    /// The norm of the error over the norm of the expected values.
+    pub fn relative_error(&self) -> f64 {
+        ((self.expected_squared - 2.0 * self.product + self.actual_squared).max(0.0) / self.expected_squared).sqrt()
+    }
+
     pub(super) fn merge(&mut self, other: &Self) {
         self.expected += other.expected;
         self.expected_squared += other.expected_squared;

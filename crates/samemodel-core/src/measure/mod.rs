@@ -1,4 +1,4 @@
-//! The fifth stage: streams tensors through kernels on all cores. Knows no formats, names or policy.
+//! Streams tensors through kernels on all cores. Knows no formats, names or policy.
 //!
 //! [`Meter`] is the only way in which any other stage learns about values.
 
@@ -19,7 +19,7 @@ pub use profile::{Profile, Survey};
 
 use crate::bytes::Bytes;
 use crate::fault::Result;
-use crate::model::{Dtype, Tensor};
+use crate::model::{Dtype, Number, Region, Tensor};
 use crate::progress::Progress;
 
 pub struct Meter {
@@ -52,6 +52,12 @@ impl Meter {
 
     pub fn profiles(&self, surveys: &[Survey]) -> Result<Vec<Profile>> {
         sweep::run(surveys, &self.progress)
+    }
+
+    /// The value of a tensor without axes.
+    pub fn scalar(&self, tensor: &Tensor) -> Result<Option<Number>> {
+        let value = || Ok(tensor.dtype.number(&tensor.read_buffer(&Region::whole(&[]))?));
+        tensor.shape().is_empty().then(value).transpose()
     }
 
     /// The CRC-32 of each blob.

@@ -1,4 +1,4 @@
-//! The third stage: names, plain values and lazy tensors, with no trace of where they came from.
+//! Names, plain values and lazy tensors, with no trace of where they came from.
 
 mod convert;
 pub mod decode;

@@ -46,7 +46,8 @@ impl Index {
         if !lost.is_empty() {
             let (index, lost) = (&self.name, names::first_few(&lost));
             let message = format!(
-                "{index} lists shards that are missing: {lost}. Download them or, if the index is stale, save the model again."
+                "{index} lists shards that are missing: {lost}. Download them or, if the index is stale, save the \
+                 model again."
             );
             return Err(Fault::broken("lost-shard", message));
         }

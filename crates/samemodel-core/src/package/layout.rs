@@ -119,9 +119,7 @@ fn has_any(listing: &[Listed], names: &[&str]) -> bool {
 impl Component {
     fn survey(folder: Folder, path: &str, listing: &[Listed], selection: &Selection) -> Result<Self> {
         let sets = WeightSet::among(file_names(listing), selection.variant);
-        let is_eligible =
-            |set: &&WeightSet| !set.is_training_state() && selection.family.is_none_or(|family| family == set.family);
-        let eligible: Vec<_> = sets.iter().filter(is_eligible).collect();
+        let eligible: Vec<_> = sets.iter().filter(|set| !set.is_training_state()).collect();
         let has = |variant: &Option<&str>| eligible.iter().any(|set| set.variant.as_deref() == *variant);
         let variant =
             [selection.variant, None].into_iter().find(has).unwrap_or_else(|| eligible.first()?.variant.as_deref());

@@ -24,8 +24,6 @@ use crate::settings::{self, TieFlag};
 #[derive(Clone, Copy, Default)]
 pub struct Selection<'a> {
     pub variant: Option<&'a str>,
-    /// Otherwise safetensors is preferred, as by loaders.
-    pub family: Option<Family>,
 }
 
 #[derive(Default)]
@@ -162,7 +160,8 @@ impl Package {
             if !hold_one_value(&items[first], &items[again], meter)? {
                 let (name, one, other) = (&items[first].name, file_of(first), file_of(again));
                 let message = format!(
-                    "{name} has one value in {one} and another in {other}. Remove the stale file, or name the one to use."
+                    "{name} has one value in {one} and another in {other}. Remove the stale file, or name the one \
+                     to use."
                 );
                 return Err(Fault::broken("duplicate-name", message));
             }

@@ -159,7 +159,8 @@ impl Config {
         Fault::unsupported(
             &self.file,
             format_args!(
-                "this adapter's merge cannot be computed, because {reason}. Compare with a merge that you trust instead."
+                "this adapter's merge cannot be computed, because {reason}. Compare with a merge that you trust \
+                 instead."
             ),
         )
     }

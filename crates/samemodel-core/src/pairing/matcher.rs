@@ -22,6 +22,13 @@ pub struct Link<'m> {
     pub expected: std::result::Result<Expected<'m>, String>,
 }
 
+impl Link<'_> {
+    /// The export's slot, or the first of the source's.
+    pub fn place(&self, side: Side) -> usize {
+        [self.sources[0], self.export][side]
+    }
+}
+
 pub struct Matcher<'m> {
     pub slots: [Vec<Slot<'m>>; 2],
     pub links: Vec<Link<'m>>,

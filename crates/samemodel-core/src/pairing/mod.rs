@@ -1,4 +1,4 @@
-//! The fourth stage: decides which tensor of the source answers for which of the export.
+//! Decides which tensor of the source answers for which of the export.
 
 pub mod adapter;
 mod beside;
@@ -167,7 +167,8 @@ fn kept_wrappers(matcher: &Matcher) -> Option<Finding> {
             .map(|wrapper| (export, wrapper))
     })?;
     let message = format!(
-        "The export's names keep the wrapper `{wrapper}`, as in {name}, so a loader will not find them. Unwrap the model before saving."
+        "The export's names keep the wrapper `{wrapper}`, as in {name}, so a loader will not find them. Unwrap \
+         the model before saving."
     );
     Some(Finding::warning("wrapper", message))
 }

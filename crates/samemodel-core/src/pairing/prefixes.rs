@@ -44,7 +44,7 @@ pub fn link(matcher: &mut Matcher) {
     // A group of which some names pair as they are did not change its prefix as a whole.
     let settled = Side::BOTH.map(|side| {
         let by_name = matcher.links.iter().filter(|link| !link.via.contains(&Step::Rename));
-        let slots = by_name.map(|link| &matcher.slots[side][[link.sources[0], link.export][side]]);
+        let slots = by_name.map(|link| &matcher.slots[side][link.place(side)]);
         slots
             .filter(|slot| votes(slot))
             .map(|slot| group_of(&names::unwrapped(slot.name)).to_owned())

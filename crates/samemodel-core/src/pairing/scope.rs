@@ -128,10 +128,18 @@ fn within<'m>(slots: &[Slot<'m>], path: &str, policy: &Policy) -> Vec<Slot<'m>> 
     slots.iter().filter_map(relative).collect()
 }
 
+/// How well a container's names fit the flat model's. Earlier fields decide first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    links: usize,
+    by_rules: usize,
+    by_prefixes: Reverse<usize>,
+    held_directly: usize,
+}
+
 struct Candidate<'m> {
     path: &'m str,
-    /// More links, more of them by rules, fewer by prefixes, then more tensors held directly.
-    fit: (usize, usize, Reverse<usize>, usize),
+    fit: Fit,
     items: HashSet<*const Item>,
     claims: Vec<Claim>,
 }
@@ -150,7 +158,7 @@ fn best_set<'m>(
     for candidate in candidates {
         if contenders
             .iter()
-            .all(|better| 2 * candidate.fit.0 >= better.fit.0 && !candidate.items.is_subset(&better.items))
+            .all(|better| 2 * candidate.fit.links >= better.fit.links && !candidate.items.is_subset(&better.items))
         {
             contenders.push(candidate);
         }
@@ -181,7 +189,7 @@ fn try_on<'m>(side: Side, path: &'m str, slots: &[Vec<Slot<'m>>; 2], policy: &Po
     let inside = within(&slots[side], path, policy);
     let direct = inside.iter().filter(|slot| slot.container.is_empty() && slot.role == Role::Required).count();
     let matcher = Matcher::run(side.first_then_other(inside, slots[side.other()].clone()), policy)?;
-    let own_slot = |link: &Link| &matcher.slots[side][[link.sources[0], link.export][side]];
+    let own_slot = |link: &Link| &matcher.slots[side][link.place(side)];
     let counts =
         |link: &&Link| own_slot(link).role == Role::Required && !matcher.slots[Side::Export][link.export].ignored;
     let links = || matcher.links.iter().filter(counts);
@@ -194,12 +202,12 @@ fn try_on<'m>(side: Side, path: &'m str, slots: &[Vec<Slot<'m>>; 2], policy: &Po
     let with_step = |test: fn(Step) -> bool| links().filter(|link| link.via.iter().copied().any(test)).count();
     Ok(Candidate {
         path,
-        fit: (
-            links().count(),
-            with_step(|step| step != Step::Prefix),
-            Reverse(with_step(|step| step == Step::Prefix)),
-            direct,
-        ),
+        fit: Fit {
+            links: links().count(),
+            by_rules: with_step(|step| step != Step::Prefix),
+            by_prefixes: Reverse(with_step(|step| step == Step::Prefix)),
+            held_directly: direct,
+        },
         items: links().map(|link| std::ptr::from_ref(own_slot(link).item)).collect(),
         claims: claims.collect(),
     })

@@ -164,10 +164,19 @@ impl<'a, 'm> Evidence<'a, 'm> {
         }
         if let Some(kept) = candidates.first().filter(|_| !slot.may_be_missing) {
             let (side, name, kept_name) = (self.side, slot.name, kept.slot.name);
-            findings.push(Finding::note("tie", match is_defeated(kept) {
-                true => format!("{name} is tied to {kept_name} in the {side}, but the {holder}'s tie_word_embeddings is false, so its loader would make up new values. Set it to true."),
-                false => format!("The {holder} ties {name} to {kept_name}, but in the {side} their values differ. Save both, untied."),
-            }));
+            findings.push(Finding::note(
+                "tie",
+                match is_defeated(kept) {
+                    true => format!(
+                        "{name} is tied to {kept_name} in the {side}, but the {holder}'s tie_word_embeddings is \
+                     false, so its loader would make up new values. Set it to true."
+                    ),
+                    false => format!(
+                        "The {holder} ties {name} to {kept_name}, but in the {side} their values differ. Save both, \
+                     untied."
+                    ),
+                },
+            ));
         }
         Ok(None)
     }

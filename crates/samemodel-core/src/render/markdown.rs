@@ -29,7 +29,7 @@ struct Markdown<'a>(&'a Report);
 impl Display for Markdown<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { command, verdict, passed, counts, inputs, findings, .. } = self.0;
-        let (advice, findings): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.code == "merge");
+        let (advice, findings): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.is_closing_advice());
         let heading = match (advice.is_empty(), passed) {
             (false, true) => "Safe to merge",
             (false, false) => "Do not merge",

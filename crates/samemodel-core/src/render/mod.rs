@@ -1,4 +1,4 @@
-//! The last stage: one report as text or JSON.
+//! One report as text, JSON, HTML or Markdown.
 
 mod html;
 mod markdown;

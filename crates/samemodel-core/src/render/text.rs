@@ -78,7 +78,7 @@ impl Text<'_> {
     fn findings(&self) -> Result<String, fmt::Error> {
         let mut text = String::new();
         let groups = self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity));
-        for group in groups.filter(|group| group[0].code != "merge") {
+        for group in groups.filter(|group| !group[0].is_closing_advice()) {
             let most = if group[0].code == "proposed-rule" { RULES_SHOWN } else { SHOWN };
             let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
             for Finding { severity, message, .. } in &group[..shown] {
@@ -97,7 +97,7 @@ impl Text<'_> {
     }
 
     fn advice(&self) -> String {
-        let advice = self.report.findings.iter().filter(|finding| finding.code == "merge");
+        let advice = self.report.findings.iter().filter(|finding| finding.is_closing_advice());
         advice.map(|finding| self.paint(Style::new().bold(), escaped(&finding.message)) + "\n").collect()
     }
 

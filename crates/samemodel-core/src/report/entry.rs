@@ -1,9 +1,9 @@
 //! What became of each tensor or plain value.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// The outcome for one entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Status {
@@ -26,7 +26,7 @@ pub enum Status {
 }
 
 /// A step between a source tensor and its export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Step {
@@ -44,10 +44,7 @@ pub enum Step {
     Split,
     /// It joins several source tensors.
     Concat,
-    /// Rows were put in the order that the format calls for.
-    Permute,
-    /// A constant that the format calls for was added.
-    Offset,
+
     /// A normalisation was folded in.
     Fold,
     /// A LoRA adapter was merged in.
@@ -57,7 +54,7 @@ pub enum Step {
 }
 
 /// What happened to a tensor that differs, most telling first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cause {
@@ -91,14 +88,13 @@ pub enum Cause {
     RoundedTowardZero,
     /// The source in a narrower type, correctly rounded.
     Rounded,
-    /// The source in a quantised type.
-    Quantized,
+
     /// Changed slightly everywhere, as by training.
     Drift,
 }
 
 /// Error figures of one tensor. A figure that is not finite is `None`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// Elements that fail under the options in force.
@@ -116,13 +112,13 @@ pub struct Stats {
 }
 
 /// One export tensor, or one source tensor that no export tensor accounts for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// The name in the source, or the first of `sources`.
     pub source: Option<String>,
     /// Every source name, when there are several.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<String>,
     /// The name in the export.
     pub export: Option<String>,
@@ -131,13 +127,13 @@ pub struct Entry {
     /// The steps from source to export.
     pub via: Vec<Step>,
     /// Why it differs, when that could be proved.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
     /// How much it differs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<Box<Stats>>,
-    /// The flag or smallest tolerance under which it would pass.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The flag or smallest tolerance under which it would pass, for display.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<String>,
 }
 

@@ -1,12 +1,12 @@
 //! Errors, warnings and notes in plain words.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Verdict;
 use crate::fault::{Blame, Fault};
 
 /// How much a finding matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Severity {
@@ -19,7 +19,7 @@ pub enum Severity {
 }
 
 /// One thing that the user should know.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// A stable identifier, such as `missing` or a cause.
@@ -36,6 +36,11 @@ pub struct Finding {
 impl Finding {
     fn new(code: &str, severity: Severity, verdict: Option<Verdict>, message: String) -> Self {
         Self { code: code.to_owned(), severity, message, verdict }
+    }
+
+    /// "Safe to merge" or "do not merge", which is shown last.
+    pub(crate) fn is_closing_advice(&self) -> bool {
+        self.code == "merge"
     }
 
     pub(crate) fn different(code: &str, message: impl Into<String>) -> Self {

@@ -1,9 +1,9 @@
 //! What a report says of a model by itself.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// One model that was read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Input {
     /// `source`, `export` or `model`.
@@ -11,7 +11,7 @@ pub struct Input {
     /// As the user gave it.
     pub location: String,
     /// The commit that was read, for a model on the Hub.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     /// The formats of its files.
     pub format: String,
@@ -26,8 +26,7 @@ pub struct Input {
 }
 
 /// One tensor or plain value of an inspected model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Content {
     /// Its dotted path.
@@ -56,7 +55,7 @@ pub struct Content {
 }
 
 /// Figures on one tensor's values. The first four cover its finite values.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct ValueStats {
     /// The smallest.

@@ -4,14 +4,14 @@ mod entry;
 mod finding;
 mod inventory;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub use entry::{Cause, Entry, Stats, Status, Step};
 pub use finding::{Finding, Severity};
 pub use inventory::{Content, Input, ValueStats};
 
 /// The answer to a command.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verdict {
@@ -50,7 +50,7 @@ pub struct Gate {
 }
 
 /// How many entries have each status.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each field is named after the status that it counts")]
 pub struct Counts {
@@ -65,10 +65,10 @@ pub struct Counts {
     pub ignored: u64,
     pub unread: u64,
     /// Tensors in the model, for commands that read one model.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tensors: Option<u64>,
     /// Their elements.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub elements: Option<u64>,
 }
 
@@ -89,7 +89,7 @@ impl Counts {
 }
 
 /// Everything that a command found.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 #[must_use]
 pub struct Report {
@@ -104,17 +104,16 @@ pub struct Report {
     /// The entries by status.
     pub counts: Counts,
     /// The models that were read.
-    #[serde(default)]
     pub inputs: Vec<Input>,
     /// What became of each tensor, in an order that depends on the inputs alone.
     pub entries: Vec<Entry>,
     /// Errors, then warnings, then notes.
     pub findings: Vec<Finding>,
     /// What `inspect` found.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub contents: Vec<Content>,
     /// TOML rules that would explain the unpaired tensors.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub proposed_rules: Option<String>,
 }
 

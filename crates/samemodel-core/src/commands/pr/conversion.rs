@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::changes::{self, Change, Changes};
 use crate::bytes::{Folder, Snapshot, Store, with_threads_for};
-use crate::commands::compare::Comparer;
+use crate::commands::comparer::Comparer;
 use crate::fault::Result;
 use crate::package::{Family, Package, WeightSet};
 use crate::report::{Finding, Report};

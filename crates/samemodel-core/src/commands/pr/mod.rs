@@ -9,7 +9,7 @@ use conversion::Conversion;
 use foldhash::HashSet;
 
 use super::CompareOptions;
-use super::compare::Comparer;
+use super::comparer::Comparer;
 use crate::fault::{Fault, Result};
 use crate::report::{Finding, Report, Verdict};
 

@@ -128,7 +128,8 @@ impl Machine<'_> {
             }
             b'b' /* BUILD */ => return self.build(),
             b'S' | b'V' | b'P' | 0x82..=0x84 | 0x97 => {
-                let detail = "its pickle uses protocol 0 text, an extension code or an outside buffer. Save it again with protocol 2 or later.";
+                let detail = "its pickle uses protocol 0 text, an extension code or an outside buffer. Save it again with \
+                     protocol 2 or later.";
                 return Err(Fault::unsupported(self.file.name(), detail));
             }
             _ => return Err(self.malformed("an unknown opcode")),

@@ -11,7 +11,7 @@ use super::storage::Storages;
 use crate::fault::Result;
 use crate::formats::pickle::{Heap, Instance, Node, Object};
 use crate::limits;
-use crate::model::{Item, Model, Number, Plain, Value};
+use crate::model::{Item, Model, Plain, Value};
 
 pub fn flatten(file: &str, heap: &Heap, root: Object, storages: &Storages) -> Result<Model> {
     let mut walker = Walker {
@@ -43,9 +43,9 @@ pub(super) struct Walker<'a> {
     pub heap: &'a Heap,
     pub place: Place,
     pub holds_modules: bool,
-    rebuilder: Rebuilder<'a>,
+    pub rebuilder: Rebuilder<'a>,
     items: Vec<Item>,
-    path: String,
+    pub path: String,
     ancestors: Vec<Object>,
     seen_incidentally: HashSet<u32>,
     visits: u64,
@@ -82,15 +82,19 @@ impl Walker<'_> {
 
     fn emit(&mut self, value: Value) -> Result<()> {
         let size = if let Value::Plain(plain) = &value { plain.size() } else { 0 };
-        self.name_bytes += (self.path.len() + size) as u64;
-        limits::NAME_BYTES.check(self.rebuilder.file, self.name_bytes)?;
+        self.count_text(self.path.len() + size)?;
         limits::ENTRIES.check(self.rebuilder.file, self.items.len() as u64)?;
         let Place { key_start, incidental, .. } = self.place;
         self.items.push(Item { name: self.path.clone(), value, key_start, incidental, adjustment: None });
         Ok(())
     }
 
-    fn count_visits(&mut self, count: usize) -> Result<()> {
+    pub fn count_text(&mut self, bytes: usize) -> Result<()> {
+        self.name_bytes += bytes as u64;
+        limits::NAME_BYTES.check(self.rebuilder.file, self.name_bytes)
+    }
+
+    pub fn count_visits(&mut self, count: usize) -> Result<()> {
         self.visits += count as u64;
         limits::pickle_visits(self.heap.opcodes).check(self.rebuilder.file, self.visits)
     }
@@ -237,57 +241,6 @@ impl Walker<'_> {
             None => self.child("__state__", state),
         }
     }
-
-    fn plain(&self, object: Object) -> Result<Option<Plain>> {
-        let heap = self.heap;
-        let whole = |bytes: &crate::bytes::Bytes| bytes.read_vec(0, bytes.len(), limits::NAME_BYTES);
-        Ok(Some(match (object, heap.node(object), heap.call(object)) {
-            (Object::None, ..) => Plain::None,
-            (Object::Bool(flag), ..) => Plain::Bool(flag),
-            (Object::Int(value), ..) => Plain::Number(Number::Integer(value.into())),
-            (Object::Float(value), ..) => Plain::Number(Number::Real(value)),
-            (_, Some(Node::Text(_)), _) => Plain::Text(heap.text(object).unwrap_or_default().into()),
-            (_, Some(Node::Global(_)), _) => Plain::symbol(heap.global(object).unwrap_or_default()),
-            (_, Some(Node::BigInt(bytes)), _) => big_integer(bytes),
-            (_, Some(Node::LongText(bytes)), _) => match String::from_utf8(whole(bytes)?) {
-                Ok(text) => Plain::Text(text.into()),
-                Err(error) => Plain::Bytes(error.into_bytes().into()),
-            },
-            (.., Some(("builtins.complex", &[Object::Float(real), Object::Float(imaginary)]))) => {
-                Plain::Number(Number::Complex(real, imaginary))
-            }
-            (.., Some((class, parts)))
-                if class.starts_with("pathlib.")
-                    && parts.len() < 256
-                    && parts.iter().all(|&part| heap.text(part).is_some()) =>
-            {
-                Plain::Text(parts.iter().filter_map(|&part| heap.text(part)).join("/").replacen("//", "/", 1).into())
-            }
-            _ => match self.rebuilder.bytes(object)? {
-                Some(bytes) => Plain::Bytes(whole(&bytes)?.into()),
-                None => return self.rebuilder.numpy_scalar(&self.path, object),
-            },
-        }))
-    }
-
-    /// A dict key or set member as text.
-    pub fn key(&mut self, object: Object, depth: u64) -> Result<String> {
-        self.count_visits(1)?;
-        limits::NESTING.check(self.rebuilder.file, depth)?;
-        let heap = self.heap;
-        let (name, parts) = match (self.plain(object)?, heap.sequence(object), heap.call(object)) {
-            (Some(Plain::Text(text) | Plain::Symbol(text)), ..) => (text.into(), None),
-            (Some(plain), ..) => (plain.to_string(), None),
-            (_, Some(parts), _) => (String::new(), Some(parts)),
-            (.., Some((class, parts))) => (class.to_owned(), Some(parts)),
-            _ => ("object".to_owned(), None),
-        };
-        self.name_bytes += name.len() as u64;
-        limits::NAME_BYTES.check(self.rebuilder.file, self.name_bytes)?;
-        let Some(parts) = parts else { return Ok(name) };
-        let parts: Vec<_> = parts.iter().map(|&part| self.key(part, depth + 1)).collect::<Result<_>>()?;
-        Ok(format!("{name}({})", parts.join(", ")))
-    }
 }
 
 /// Protocol 1 names the class among the arguments of a helper.
@@ -301,12 +254,4 @@ fn class_of(heap: &Heap, object: Object) -> Option<&str> {
         Node::Persistent(id) => heap.global(*heap.sequence(*id)?.get(1)?),
         _ => heap.global(class),
     }
-}
-
-fn big_integer(bytes: &[u8]) -> Plain {
-    if bytes.len() > 16 {
-        return Plain::symbol(format!("0x{:02x}", bytes.iter().rev().format("")));
-    }
-    let sign = bytes.last().map_or(0, |&byte| i128::from(byte as i8) >> 8);
-    Plain::Number(Number::Integer(bytes.iter().rev().fold(sign, |value, &byte| value << 8 | i128::from(byte))))
 }

@@ -4,6 +4,7 @@ mod flatten;
 mod legacy;
 mod modules;
 mod numpy;
+mod plain;
 mod rebuild;
 mod storage;
 

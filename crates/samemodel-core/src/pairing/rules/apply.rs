@@ -88,7 +88,8 @@ fn claim(makers: &mut HashMap<String, usize>, target: String, source: usize, mat
     if let Some(&earlier) = makers.get(&target) {
         let [one, other] = [earlier, source].map(|at| matcher.slots[Side::Source][at].name);
         let message = format!(
-            "The rules map two tensors, {one} and {other}, to the one name {target}. Give each its own, or list both as sources to join them."
+            "The rules map two tensors, {one} and {other}, to the one name {target}. Give each its own, or list \
+             both as sources to join them."
         );
         return Err(Fault::error("bad-rule", message));
     }

@@ -61,7 +61,7 @@ impl Page<'_> {
 impl Report {
     /// One HTML page that needs no other file and makes no request.
     pub fn to_html(&self) -> String {
-        let (advice, findings): (Vec<_>, _) = self.findings.iter().partition(|finding| finding.code == "merge");
+        let (advice, findings): (Vec<_>, _) = self.findings.iter().partition(|finding| finding.is_closing_advice());
         Page { report: self, advice: advice.first().copied(), findings }.to_string()
     }
 }

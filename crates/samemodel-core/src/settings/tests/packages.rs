@@ -13,7 +13,7 @@ fn a_folder_of_weights_is_not_a_package() {
     let bare = Sample::empty().with("model.safetensors", "").with("convert.py", "");
     assert!(!is_package(&bare.folder()).unwrap());
     let findings = compare(&Sample::fixture("old/bert").folder(), &bare.folder(), &[]).unwrap();
-    assert!(matches!(&findings[..], [only] if only.severity == Severity::Note));
+    assert!(matches!(&findings[..], [only] if only.severity == Severity::Warning));
     assert!(is_settings_file("unet/config.json") && !is_settings_file("model.safetensors.index.json"));
 }
 
