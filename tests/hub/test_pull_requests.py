@@ -128,8 +128,37 @@ def test_a_pickle_is_no_conversion_under_any_name(review, hub, single):
 def test_replacing_one_shard_checks_the_whole_set(review, hub):
     repository = hub.add("acme/both", files_of(RESHARDED / "old") | files_of(RESHARDED / "bad"))
     shard = "model-00001-of-00002.safetensors"
-    assert review(repository, {shard: SHARDS[shard]})["verdict"] == "identical"
-    assert review(repository, {shard: tampered(SHARDS[shard])})["verdict"] == "different"
+    repair = review(repository, {shard: SHARDS[shard]})
+    assert (repair["verdict"], repair["counts"]["identical"]) == ("different", 11)
+    assert "replaces-weights" in repair.codes
+    assert review(repository, {shard: tampered(SHARDS[shard])})["counts"]["different"] == 1
+
+
+def test_resharding_existing_safetensors_is_safe(review, hub):
+    shards = {name.replace("00002.", "00009."): data for name, data in SHARDS.items()}
+    shards[INDEX] = SHARDS[INDEX].replace(b"00002.", b"00009.")
+    repository = hub.add("acme/again", files_of(RESHARDED / "old") | shards)
+    assert review(repository, dict.fromkeys(shards) | SHARDS)["verdict"] == "identical"
+
+
+def test_an_index_claims_only_its_own_shards_and_sets_no_dtype(review, hub):
+    sharded, shard = hub.repositories["acme/sharded"], "model-00001-of-00002.safetensors"
+    index = SHARDS[INDEX].replace(shard.encode(), b"logo.png")
+    assert "foreign-shard" in review(sharded, SHARDS | {shard: None, "logo.png": SHARDS[shard], INDEX: index}).codes
+    casting = json.dumps(json.loads(SHARDS[INDEX]) | {"metadata": {"dtype": "bfloat16"}})
+    assert review(sharded, SHARDS | {INDEX: casting})["verdict"] == "different"
+
+
+def test_no_weight_set_is_chosen_by_its_values(review, hub):
+    case = CASES / "lookalikes/average-inside-the-state-dict"
+    repository = hub.add("acme/ema", {"pytorch_model.bin": case / "a.pt"})
+    assert review(repository, {"model.safetensors": case / "c.safetensors"})["verdict"] == "different"
+
+
+def test_a_head_that_the_loader_leaves_untied_must_stay(review, hub):
+    case = CASES / "ties/tie-switched-off"
+    repository = hub.add("acme/llama", {"pytorch_model.bin": case / "a.pt", "config.json": '{"model_type": "llama"}'})
+    assert review(repository, {"model.safetensors": case / "export/model.safetensors"})["counts"]["missing"] == 1
 
 
 def test_every_component_and_variant_is_compared(review, hub):

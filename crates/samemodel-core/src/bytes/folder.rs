@@ -19,6 +19,11 @@ pub trait Store: Send + Sync {
         false
     }
 
+    /// Whether the model may have files that the listing lacks.
+    fn may_be_partial(&self) -> bool {
+        false
+    }
+
     /// The commit to which the store is pinned.
     fn commit(&self) -> Option<&str> {
         None
@@ -48,6 +53,10 @@ impl Folder {
 
     pub fn is_remote(&self) -> bool {
         self.store.is_remote()
+    }
+
+    pub fn may_be_partial(&self) -> bool {
+        self.store.may_be_partial()
     }
 
     pub fn commit(&self) -> Option<&str> {

@@ -99,6 +99,13 @@ impl Layout {
                 }
             }
         }
+        if self.root.may_be_partial() {
+            let message = format!(
+                "Offline, only the cached files of {} were read, and it may have others. Run online to be sure.",
+                self.root.name()
+            );
+            findings.push(Finding::warning("partial-cache", message));
+        }
         if !skipped.is_empty() {
             let message =
                 format!("Not read in {}, as a loader would not: {}.", self.root.name(), names::first_few(&skipped));

@@ -37,7 +37,7 @@ pub struct Matcher<'m> {
     pub aliases: HashMap<usize, String>,
     pub prefix_changes: Vec<Change>,
     linked: [Vec<bool>; 2],
-    same_loader: bool,
+    pub same_loader: bool,
 }
 
 impl<'m> Matcher<'m> {

@@ -32,9 +32,13 @@ pub fn select<'m>(
         }
         return Ok(slots);
     };
-    part_averages(&mut slots[side]);
-
-    let path = best_set(side, &slots, policy, meter)?.map_or("", |set| set.path);
+    let path = if policy.same_loader {
+        // The one container that loaders and the Hub's converter unwrap.
+        if slots[side].iter().any(|slot| slot.container == "state_dict") { "state_dict" } else { "" }
+    } else {
+        part_averages(&mut slots[side]);
+        best_set(side, &slots, policy, meter)?.map_or("", |set| set.path)
+    };
     let inside = within(&slots[side], path, policy);
     let beside = beside::account(side, &slots[side], path, &inside, meter, &mut plan.findings)?;
     slots[side] = [inside, beside].concat();

@@ -138,8 +138,10 @@ impl<'a, 'm> Evidence<'a, 'm> {
         let joins_the_ends = |kept: &Kept| {
             is_head(&name) && is_embedding(kept.slot.name) || is_embedding(&name) && is_head(kept.slot.name)
         };
-        let is_defeated =
-            |kept: &Kept| joins_the_ends(kept) && self.flag(kept).is_some_and(|flag| flag.explicit && !flag.tied);
+        let is_defeated = |kept: &Kept| {
+            joins_the_ends(kept)
+                && self.flag(kept).is_some_and(|flag| !flag.tied && (flag.explicit || self.matcher.same_loader))
+        };
         let same_view =
             slot.item.tensor().and_then(|tensor| self.by_view.get(&tensor.identity()?)).map_or(&[][..], Vec::as_slice);
         let translations = self.matcher.prefix_changes.iter().filter_map(|change| change.translate(self.side, &name));

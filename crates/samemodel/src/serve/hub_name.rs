@@ -36,7 +36,9 @@ pub fn pull_request(text: &str) -> Result<(String, Option<u64>), Refusal> {
 }
 
 fn page_path(text: &str) -> Option<&str> {
-    let path = HUB_PAGES.iter().find_map(|site| text.strip_prefix(site))?;
+    let mirror = std::env::var("HF_ENDPOINT").map(|endpoint| format!("{}/", endpoint.trim_end_matches('/')));
+    let mut sites = HUB_PAGES.into_iter().chain(mirror.as_deref().ok().filter(|site| site.contains("://")));
+    let path = sites.find_map(|site| text.strip_prefix(site))?;
     path.split(['?', '#']).next().map(|path| path.trim_end_matches('/'))
 }
 

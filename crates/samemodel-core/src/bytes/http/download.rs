@@ -132,7 +132,9 @@ impl HttpFile {
         if reply.header("content-encoding").is_some_and(|encoding| encoding != "identity") {
             return Err(self.unusable("compresses what it sends"));
         }
-        match extent(&reply) {
+        // A whole file may come in chunks of unstated length; for a pinned one, the listing gave it.
+        let is_whole = reply.status() == 200 && self.version.is_none();
+        match extent(&reply).or(is_whole.then_some((0..self.len, self.len))) {
             None => Err(self.unusable("does not say which bytes it sends")),
             Some((_, len)) if len != self.len => {
                 Err(self.unusable(&format!("sent part of a file of {len} bytes, not of {}", self.len)))

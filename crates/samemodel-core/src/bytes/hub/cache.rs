@@ -11,8 +11,9 @@ use crate::bytes::{Folder, Place, local};
 use crate::fault::{Fault, Result};
 use crate::limits;
 
-fn folder(Repository { client, id }: &Repository) -> PathBuf {
-    client.settings.cache.join(format!("{}--{}", id.kind, id.name.replace('/', "--")))
+fn folder(Repository { client, id }: &Repository) -> Option<PathBuf> {
+    let name = format!("{}--{}", id.kind, id.name.replace('/', "--"));
+    client.settings.may_read_cache.then(|| client.settings.cache.join(name))
 }
 
 pub fn absent(name: &str) -> Fault {
@@ -22,7 +23,7 @@ pub fn absent(name: &str) -> Fault {
 
 /// A whole copy of `file`. A blob is named after its content, so one that another commit brought will do.
 pub fn find(repository: &Repository, path: &str, file: &HubFile) -> Option<PathBuf> {
-    let (folder, etag) = (folder(repository), file.sha256.as_ref().unwrap_or(&file.oid));
+    let (folder, etag) = (folder(repository)?, file.sha256.as_ref().unwrap_or(&file.oid));
     let stays_inside = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
     let blob = is_hash(etag).then(|| folder.join("blobs").join(etag));
     let copy = stays_inside.then(|| folder.join("snapshots").join(&*file.commit).join(path));
@@ -44,7 +45,7 @@ struct TreeEntry {
 /// What the cache knows of a revision: the Hub's own listing if that was saved, or else the files that are here.
 pub fn snapshot(repository: &Repository, revision: &str) -> Result<Snapshot> {
     let absent = || absent(&repository.describe(revision));
-    let Ok(Place::Folder(cache)) = local::locate(&folder(repository)) else { return Err(absent()) };
+    let Ok(Place::Folder(cache)) = local::locate(&folder(repository).ok_or_else(absent)?) else { return Err(absent()) };
     let text = |path: String| cache.open(&path).and_then(|file| file.read_text()).ok();
     let commit = text(format!("refs/{revision}")).map_or(revision.to_owned(), |commit| commit.trim().to_owned());
     if !is_hash(&commit) {
@@ -56,6 +57,7 @@ pub fn snapshot(repository: &Repository, revision: &str) -> Result<Snapshot> {
             tree.files.into_iter().for_each(|(path, it)| snapshot.add(path, it.size, it.blob_id, it.lfs_sha256));
         }
         None => {
+            snapshot.may_be_partial = true;
             add_files(&mut snapshot, &cache.subfolder(&format!("snapshots/{commit}"))?, "").map_err(|_| absent())?
         }
     }

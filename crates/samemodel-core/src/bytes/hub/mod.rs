@@ -109,6 +109,7 @@ impl Repository {
         struct Node {
             r#type: String,
             path: String,
+            #[serde(default)]
             oid: String,
             #[serde(default)]
             size: u64,
@@ -123,6 +124,9 @@ impl Repository {
         let mut snapshot = Snapshot::empty(self, revision, commit);
         for page in self.pages::<Node>(url, self.describe(revision)) {
             for node in page?.into_iter().filter(|node| node.r#type != "directory") {
+                if node.oid.is_empty() {
+                    return Err(strange_answer(&self.describe(revision)));
+                }
                 snapshot.add(node.path, node.size, node.oid, node.lfs.map(|large| large.oid));
             }
             limits::ENTRIES.check(&self.describe(revision), snapshot.files.len() as u64)?;

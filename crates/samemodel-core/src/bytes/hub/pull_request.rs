@@ -22,6 +22,7 @@ pub struct PullRequest {
 
 #[derive(Deserialize)]
 struct Discussion {
+    #[serde(default)]
     status: String,
     changes: Option<Changes>,
     #[serde(default)]
@@ -76,7 +77,13 @@ impl PullRequest {
         let is_merged = discussion.status == "merged";
         let own = discussion.events.iter().filter(|event| is_merged && event["type"] == "commit");
         let own = own.filter_map(|event| event["data"]["oid"].as_str()).collect();
-        let fork = repository.fork(&base, &head, &own)?;
+        let fork = match repository.fork(&base, &head, &own) {
+            // Some mirrors list commits only by the name of a reference.
+            Err(fault) if ["not-found", "no-revision"].contains(&fault.code) => {
+                repository.fork(&branch, &reference, &own)
+            }
+            found => found,
+        }?;
 
         let at = |revision: &str, commit: &str| repository.snapshot(revision, commit.to_owned());
         let (fork, head) = both(|| at(&branch, &fork), || at(&reference, &head))?;

@@ -16,6 +16,8 @@ pub struct Settings {
     pub endpoint: Url,
     pub cache: PathBuf,
     pub is_offline: bool,
+    /// The cache may hold what only the token opens, so they are withheld together.
+    pub may_read_cache: bool,
     /// For a connection on which nothing moves.
     pub timeout: Duration,
     token: Option<String>,
@@ -60,6 +62,7 @@ impl Settings {
             cache: path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or_else(|| home.join("hub")),
             is_offline: variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(is_on),
             timeout: seconds.filter(|&it| it > 0).map_or(DEFAULT_TIMEOUT, |it| Duration::from_secs(it.into())),
+            may_read_cache: use_token,
             token: if use_token { find_token(&home)? } else { None },
         })
     }

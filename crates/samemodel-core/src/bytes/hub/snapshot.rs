@@ -35,12 +35,20 @@ pub struct Snapshot {
     pub commit: Arc<str>,
     /// By path.
     pub files: BTreeMap<String, HubFile>,
+    /// `files` are those that happen to be cached, not the Hub's listing.
+    pub(super) may_be_partial: bool,
 }
 
 impl Snapshot {
     pub(super) fn empty(repository: &Repository, revision: &str, commit: String) -> Self {
         let name = repository.describe(revision);
-        Self { repository: repository.clone(), name, commit: commit.into(), files: BTreeMap::new() }
+        Self {
+            repository: repository.clone(),
+            name,
+            commit: commit.into(),
+            files: BTreeMap::new(),
+            may_be_partial: false,
+        }
     }
 
     pub(super) fn add(&mut self, path: String, size: u64, oid: String, sha256: Option<String>) {
@@ -103,6 +111,10 @@ impl Store for Snapshot {
 
     fn is_remote(&self) -> bool {
         !self.repository.client.settings.is_offline
+    }
+
+    fn may_be_partial(&self) -> bool {
+        self.may_be_partial
     }
 
     fn commit(&self) -> Option<&str> {

@@ -2,25 +2,33 @@
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use serde_json::Value;
 
 use super::changes::{self, Change, Changes};
 use crate::bytes::{Folder, Snapshot, Store, with_threads_for};
 use crate::commands::comparer::Comparer;
 use crate::fault::Result;
+use crate::formats::json;
 use crate::package::{Family, Package, WeightSet};
-use crate::report::{Finding, Report};
+use crate::report::{Finding, Gate, Report, Verdict};
 
 pub struct Conversion {
     /// The path of the folder in the repository.
     place: String,
     source: (Folder, WeightSet),
     export: (Folder, WeightSet),
+    /// Safetensors that the base branch already has, and that loaders read today.
+    previous: Option<(Folder, WeightSet)>,
 }
 
 fn sets_in(snapshot: &Snapshot, place: &str, family: Family) -> Result<Vec<WeightSet>> {
     let listing = snapshot.list(place)?;
     let files = listing.iter().filter(|listed| !listed.is_folder).map(|listed| listed.name.as_str());
     Ok(WeightSet::among(files, None).into_iter().filter(|set| set.family == family).collect())
+}
+
+fn is_loadable(set: &WeightSet) -> bool {
+    set.is_index() || !set.is_sharded() && set.files[0].ends_with(".safetensors")
 }
 
 /// The weights that a loader reads today, and will pass over for `export`.
@@ -50,13 +58,17 @@ impl Conversion {
         for (place, touched) in by_place.into_iter().sorted_by_key(|(place, _)| *place) {
             let sources = sets_in(&changes.base, place, Family::Torch)?;
             for export in sets_in(&changes.merged, place, Family::Safetensors)? {
-                let is_loadable = export.is_index() || !export.is_sharded();
-                if is_loadable
+                if is_loadable(&export)
                     && touched.iter().any(|set| set.is_kin_of(&export))
                     && let Some(source) = source_of(&export, &sources)
                 {
                     let source = (base.subfolder(place)?, source.clone());
+                    let previous = sets_in(&changes.base, place, Family::Safetensors)?
+                        .into_iter()
+                        .find(|set| set.is_kin_of(&export) && is_loadable(set));
+                    let previous = previous.map(|set| (source.0.clone(), set));
                     conversions.push(Self {
+                        previous,
                         place: place.to_owned(),
                         source,
                         export: (merged.subfolder(place)?, export),
@@ -88,8 +100,64 @@ impl Conversion {
                 format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
             report.findings.push(Finding::different("not-safetensors", message));
         }
+        report.findings.extend(self.index_faults(&source, &export)?);
         comparer.weights(&source, &export, &mut report)?;
+        if let Some(previous) = &self.previous {
+            let mut against_previous = Report::open("pr");
+            comparer.weights(&open(previous)?, &export, &mut against_previous)?;
+            if !against_previous.conclude(Verdict::Identical, Gate::default()).passed {
+                let message = format!(
+                    "The base branch already has {}, with other weights, and loaders read those today. Review \
+                     that change by itself.",
+                    previous.1.files[0]
+                );
+                report.findings.push(Finding::different("replaces-weights", message));
+            }
+        }
         Ok(report)
+    }
+
+    /// An index must not pass other files off as its shards, or tell a loader to cast the weights.
+    fn index_faults(&self, source: &Package, export: &Package) -> Result<Vec<Finding>> {
+        let ((folder, set), path) = (&self.export, self.path());
+        let [index, shards @ ..] = &export.files[..] else { return Ok(Vec::new()) };
+        if !set.is_index() {
+            return Ok(Vec::new());
+        }
+        let inside = format!("{}/", folder.name());
+        let is_own = |name: &&str| {
+            let file = name.strip_prefix(&inside).filter(|file| !file.contains('/') && file.ends_with(".safetensors"));
+            file.and_then(|file| changes::weights_at(file, Family::Safetensors))
+                .is_some_and(|shard| shard.is_kin_of(set))
+        };
+        let foreign = shards.iter().map(|shard| shard.name()).filter(|name| !is_own(name));
+        let mut findings = foreign
+            .map(|name| {
+                Finding::different(
+                    "foreign-shard",
+                    format!("{path} lists {name}, which is not named as one of its shards."),
+                )
+            })
+            .collect_vec();
+        let metadata = json::read(&**index)?["metadata"].take();
+        let before = if self.source.1.is_index() {
+            json::read(&*source.files[0])?["metadata"]["dtype"].take()
+        } else {
+            Value::Null
+        };
+        if !metadata.is_object() {
+            findings.push(Finding::warning(
+                "index-metadata",
+                format!("{path} has no `metadata`, which transformers needs."),
+            ));
+        } else if !metadata["dtype"].is_null() && metadata["dtype"] != before {
+            let message = format!(
+                "{path} sets the dtype {}, to which a loader may cast the weights. Remove that key.",
+                metadata["dtype"]
+            );
+            findings.push(Finding::different("index-metadata", message));
+        }
+        Ok(findings)
     }
 }
 

@@ -26,7 +26,17 @@ pub fn pr(repository_or_url: &str, number: Option<u64>, options: &CompareOptions
         report.findings.extend(changes.findings());
 
         let conversions = Conversion::all_in(&changes)?;
-        let parts = conversions.iter().map(|conversion| conversion.compare(&comparer)).collect::<Result<Vec<_>>>()?;
+        let outcomes: Vec<_> = conversions.iter().map(|conversion| conversion.compare(&comparer)).collect();
+        if let Some(fault) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()).cloned() {
+            // What the other conversions showed still stands.
+            conversion::gather(
+                &conversions,
+                outcomes.into_iter().map(|it| it.unwrap_or_else(|_| Report::open("pr"))).collect(),
+                report,
+            );
+            return Err(fault);
+        }
+        let parts: Vec<_> = outcomes.into_iter().flatten().collect();
         let read: HashSet<_> = parts.iter().flat_map(|part| &part.inputs).flat_map(|input| &input.files).collect();
         report.findings.extend(conversion::account_for_the_rest(&changes, &conversions, &read));
         if conversions.is_empty() {
