@@ -18,7 +18,11 @@ PLAIN = {name: value for name, value in os.environ.items() if "COLOR" not in nam
 def write_safetensors(path, tensors):
     header, data = {}, b""
     for name, values in tensors.items():
-        header[name] = {"dtype": "F64", "shape": [len(values)], "data_offsets": [len(data), len(data) + 8 * len(values)]}
+        header[name] = {
+            "dtype": "F64",
+            "shape": [len(values)],
+            "data_offsets": [len(data), len(data) + 8 * len(values)],
+        }
         data += struct.pack(f"<{len(values)}d", *values)
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)

@@ -52,6 +52,7 @@ def test_its_cache_is_read_online_and_offline(api, hub, samemodel, keeps_listing
     report = samemodel(*args, HF_HUB_OFFLINE="yes", HF_HOME="elsewhere", HF_HUB_CACHE=str(cache))
     assert report["verdict"] == "identical"
     assert report["inputs"][0]["commit"] == hub.repositories["acme/sharded"].refs["main"].id
+    assert ("partial-cache" in report.codes) != keeps_listing
     assert samemodel("inspect", "hf://acme/single", HF_HUB_OFFLINE="1").codes == ["offline"]
     assert samemodel("pr", "acme/sharded", 1, HF_HUB_OFFLINE="1").codes[0] == "offline"
     assert hub.requests == []

@@ -57,7 +57,7 @@ pub struct CompareOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
-    /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
+    /// Use the user's Hugging Face token, if there is one, and the cache that it may have filled. On by default.
     #[default(true)]
     pub use_token: bool,
     /// Watches or cancels the job.

@@ -22,7 +22,7 @@ pub struct Buffer {
 pub fn buffer(len: usize) -> Buffer {
     // The closest fit, or else the largest to replace, so that small needs do not end up with large buffers.
     let misfit = |memory: &Vec<u8>| (memory.len() < len + ALIGNMENT, memory.len().abs_diff(len + ALIGNMENT));
-    let take = |spare: &mut Vec<Vec<u8>>| Some(spare.swap_remove(spare.iter().position_min_by_key(|it| misfit(it))?));
+    let take = |spare: &mut Vec<Vec<u8>>| Some(spare.swap_remove(spare.iter().map(misfit).position_min()?));
     let mut memory = SPARE.with_borrow_mut(take).unwrap_or_default();
     if memory.len() < len + ALIGNMENT {
         memory = vec![0; len + ALIGNMENT];
