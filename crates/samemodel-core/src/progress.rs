@@ -13,6 +13,7 @@ pub struct Progress(Arc<State>);
 struct State {
     done: AtomicU64,
     total: AtomicU64,
+    failed_on_headers: AtomicU64,
     cancelled: AtomicBool,
 }
 
@@ -27,6 +28,11 @@ impl Progress {
         self.0.total.load(Relaxed)
     }
 
+    /// Tensors that the headers alone show to be missing, extra or of another shape. Known before any weights move.
+    pub fn failed_on_headers(&self) -> u64 {
+        self.0.failed_on_headers.load(Relaxed)
+    }
+
     /// Ends the job soon, with the verdict `error`.
     pub fn cancel(&self) {
         self.0.cancelled.store(true, Relaxed);
@@ -34,6 +40,10 @@ impl Progress {
 
     pub(crate) fn add_work(&self, bytes: u64) {
         self.0.total.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn add_failed_on_headers(&self, tensors: usize) {
+        self.0.failed_on_headers.fetch_add(tensors as u64, Relaxed);
     }
 
     pub(crate) fn advance(&self, bytes: u64) {

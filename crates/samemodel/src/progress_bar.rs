@@ -30,11 +30,14 @@ fn draw(progress: &Progress, finished: &Receiver<()>) {
     if !is_running_after(DELAY) {
         return;
     }
-    let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left");
+    let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left{msg}");
     let bar = ProgressBar::new(0).with_style(style.expect("the template is valid"));
     while is_running_after(REFRESH) {
         bar.set_length(progress.total());
         bar.set_position(progress.done());
+        if let failed @ 1.. = progress.failed_on_headers() {
+            bar.set_message(format!("; already different: {failed} by name or shape"));
+        }
     }
     bar.finish_and_clear();
 }

@@ -53,6 +53,7 @@ impl<'a> Comparer<'a> {
     pub fn weights(&self, source: &Package, export: &Package, report: &mut Report) -> Result<Option<Rules>> {
         let (models, policy, meter) = ([&source.model, &export.model], self.policy(), &self.meter);
         let mut plan = pairing::plan(models, &policy, meter)?;
+        self.options.progress.add_failed_on_headers(judge::failed_on_headers(&plan.pairs));
         let mut judgement = judge::judge(&plan.pairs, &source.model, self.tolerance, meter)?;
         source.confirm_unchanged().and(export.confirm_unchanged())?;
         for (role, key) in ["source", "export"].into_iter().zip(&plan.keys) {

@@ -13,7 +13,7 @@ use crate::fault::Result;
 use crate::measure::{Comparison, Meter, Tolerance};
 use crate::model::Model;
 use crate::names;
-use crate::pairing::Pair;
+use crate::pairing::{Pair, Work};
 use crate::report::{Entry, Finding};
 use outcome::Outcome;
 
@@ -21,6 +21,16 @@ pub struct Judgement {
     /// One for each pair, in order, except for incidental values that agree.
     pub entries: Vec<Entry>,
     pub findings: Vec<Finding>,
+}
+
+/// How many pairs fail whatever their values are.
+pub fn failed_on_headers(pairs: &[Pair]) -> usize {
+    let fails = |pair: &&Pair| match &pair.work {
+        Work::Missing(_) | Work::Extra(_) | Work::Misfit(_) => true,
+        _ => outcome::tensors(pair)
+            .is_some_and(|(ours, theirs)| ours.is_readable() && theirs.is_readable() && ours.shape() != theirs.shape()),
+    };
+    pairs.iter().filter(fails).count()
 }
 
 /// `source` is searched for the origin of tensors that changed places.

@@ -15,7 +15,7 @@ pub struct Outcome<'a> {
     pub remark: String,
 }
 
-fn tensors<'a>(pair: &'a Pair) -> Option<(&'a Tensor, &'a Tensor)> {
+pub fn tensors<'a>(pair: &'a Pair) -> Option<(&'a Tensor, &'a Tensor)> {
     let Work::Compare { expected, actual, .. } = &pair.work else { return None };
     expected.value().tensor().zip(actual.tensor())
 }
