@@ -37,6 +37,7 @@ pub const NESTING: Limit = Limit::new(100, "levels of nesting");
 pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
 pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values");
 pub const FOLDER_DEPTH: Limit = Limit::new(16, "levels of subfolders");
+pub const GRAPH_BYTES: Limit = Limit::new(512 * MIB, "bytes of graph, not counting weights");
 pub const RANK: Limit = Limit::new(64, "dimensions");
 pub const HUB_ANSWER_BYTES: Limit = Limit::new(64 * MIB, "bytes in one answer of the Hub's API");
 pub const HUB_PAGES: Limit = Limit::new(2000, "pages in a listing");

@@ -2,6 +2,7 @@
 
 pub mod json;
 mod npy;
+mod onnx;
 pub mod pickle;
 mod pt2;
 pub mod safetensors;
@@ -13,7 +14,7 @@ use foldhash::{HashSet, HashSetExt};
 
 pub use sniff::{Signature, sniff};
 
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, Folder};
 use crate::fault::Result;
 use crate::limits;
 use crate::model::{Model, Tensor, Value};
@@ -24,26 +25,35 @@ pub struct Parsed {
     pub model: Model,
     /// Parts of the file that carry a checksum.
     pub records: Vec<Bytes>,
+    /// Other files that hold its values.
+    pub side_files: Vec<Bytes>,
 }
 
 impl Parsed {
     fn new(format: &'static str, model: Model) -> Self {
-        Self { format, model, records: Vec::new() }
+        Self { format, model, records: Vec::new(), side_files: Vec::new() }
     }
 }
 
 pub fn read(file: &Bytes) -> Result<Parsed> {
+    read_in(file, None)
+}
+
+/// As `read`, for a file that may name side files in its `folder`.
+pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     let mut parsed = match sniff(file)? {
         Signature::Safetensors => Parsed::new("safetensors", safetensors::read(file)?),
         Signature::Zip => read_zip(file)?,
         Signature::Pickle => torch::read_pickle(file)?,
         Signature::Npy => Parsed::new("npy", npy::read_array(file)?),
+        Signature::Onnx => onnx::read(file, folder)?,
         other => return Err(other.refusal(file.name())),
     };
     let model = &mut parsed.model;
     limits::ENTRIES.check(file.name(), model.items.len() as u64)?;
     let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
-    limits::expansion(file.len()).check(file.name(), expanded.fold(0, u64::saturating_add))?;
+    let stored = parsed.side_files.iter().fold(file.len(), |sum, side| sum.saturating_add(side.len()));
+    limits::expansion(stored).check(file.name(), expanded.fold(0, u64::saturating_add))?;
     for item in &mut model.items {
         if let Some(unpacked) = item.tensor().and_then(Tensor::unpacked) {
             item.value = Value::Tensor(unpacked);

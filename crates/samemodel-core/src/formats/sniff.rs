@@ -10,6 +10,7 @@ pub enum Signature {
     Zip,
     Pickle,
     Npy,
+    Onnx,
     Json,
     Empty,
     LfsPointer,
@@ -46,6 +47,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
         _ if head.get(257..262) == Some(b"ustar") => Signature::Foreign(
             "a tar archive. Unpack it or, if it is a very old PyTorch checkpoint, load and save it again",
         ),
+        _ if super::onnx::recognises(&head) => Signature::Onnx,
         _ if text.starts_with("version https://git-lfs") => Signature::LfsPointer,
         _ if text.starts_with('<')
             && ["<!doctype", "<html", "<head", "<body", "<?xml"].iter().any(|tag| text.contains(tag)) =>
@@ -60,7 +62,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
 
 impl Signature {
     pub fn is_model(self) -> bool {
-        matches!(self, Self::Safetensors | Self::Zip | Self::Pickle | Self::Npy)
+        matches!(self, Self::Safetensors | Self::Zip | Self::Pickle | Self::Npy | Self::Onnx)
     }
 
     /// Why a file with this signature was not read as a model.
@@ -81,7 +83,7 @@ impl Signature {
             Self::Zip => Fault::unsupported(file, "this zip archive is not a PyTorch or NumPy file. Unpack it first."),
             _ => Fault::unsupported(
                 file,
-                "not a known model format. Give a safetensors, PyTorch or NumPy file, or a folder of them.",
+                "not a known model format. Give a safetensors, PyTorch, ONNX or NumPy file, or a folder of them.",
             ),
         }
     }

@@ -5,6 +5,7 @@ pub mod decode;
 mod dtype;
 mod float;
 mod gather;
+pub mod graph;
 mod low_rank;
 mod plain;
 mod region;
@@ -116,6 +117,8 @@ pub struct Model {
     pub is_unnamed: bool,
     /// It was saved as whole modules, so its items tell the layers too.
     pub holds_modules: bool,
+    /// Of an ONNX model. Its constants are the items, in the order of [`graph::Graph::with_inner`].
+    pub graph: Option<std::sync::Arc<graph::Graph>>,
 }
 
 impl Model {
@@ -148,5 +151,6 @@ impl Model {
             self.items.append(&mut part.items);
         }
         self.declared_ties.append(&mut part.declared_ties);
+        self.graph = self.graph.take().or(part.graph);
     }
 }

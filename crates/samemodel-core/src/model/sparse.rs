@@ -12,6 +12,8 @@ const MOST_DENSE_ELEMENTS: u64 = 1 << 30;
 pub enum SparseLayout {
     /// One row of indices for each sparse axis.
     Coordinates(Tensor),
+    /// Each value's position in row-major order.
+    Positions(Tensor),
     Compressed {
         starts: Tensor,
         others: Tensor,
@@ -47,6 +49,8 @@ pub fn densified(
             [axes, columns] if columns == count => (vec![indices], axes as usize, 0),
             _ => return Err("its sparse indices do not match its values"),
         },
+        SparseLayout::Positions(positions) if positions.shape() == [count] => (vec![positions], shape.len(), 0),
+        SparseLayout::Positions(_) => return Err("its sparse indices do not match its values"),
         SparseLayout::Compressed { starts, others, blocked, .. }
             if starts.shape().len() == 1 && others.shape() == [count] =>
         {
@@ -89,6 +93,10 @@ impl Sparse {
                 let position =
                     |at: usize| (0..axes).map(|axis| along(axis, indices[axis * count + at])).sum::<Option<u64>>();
                 (0..count).map(position).collect::<Option<_>>().map(|runs| (runs, self.shape[axes..].iter().product()))
+            }
+            SparseLayout::Positions(positions) => {
+                let (positions, elements) = (integers(positions)?, self.shape.iter().product::<u64>());
+                positions.iter().all(|&position| position < elements).then_some((positions, 1))
             }
             SparseLayout::Compressed { starts, others, by_column, blocked } => {
                 let (starts, others) = (integers(starts)?, integers(others)?);

@@ -48,7 +48,7 @@ impl Package {
             Place::File(file, folder) if formats::sniff(&file)? == Signature::Json => {
                 Self::of_index(file, &folder, meter)
             }
-            Place::File(file, _) => Self::of_files(vec![file], meter),
+            Place::File(file, folder) => Self::of_files(vec![file], &folder, meter),
         }?;
         Ok(Self { commit, ..package })
     }
@@ -101,7 +101,7 @@ impl Package {
         }
         sets.iter().try_for_each(|set| set.check_complete(folder))?;
         let names: Vec<_> = sets.iter().flat_map(|set| &set.files).collect();
-        Self::of_files(in_order(&names, |name| folder.open(name))?, meter)
+        Self::of_files(in_order(&names, |name| folder.open(name))?, folder, meter)
     }
 
     fn of_index(file: Bytes, folder: &Folder, meter: &Meter) -> Result<Self> {
@@ -115,15 +115,15 @@ impl Package {
         Ok(package)
     }
 
-    fn of_files(files: Vec<Bytes>, meter: &Meter) -> Result<Self> {
-        let parsed = in_order(&files, formats::read)?;
+    fn of_files(files: Vec<Bytes>, folder: &Folder, meter: &Meter) -> Result<Self> {
+        let parsed = in_order(&files, |file| formats::read_in(file, Some(folder)))?;
         Self::join(files, parsed, meter)
     }
 
     fn join(files: Vec<Bytes>, parsed: Vec<Parsed>, meter: &Meter) -> Result<Self> {
         let (mut package, mut starts) = (Self::default(), Vec::new());
         let is_alone = files.len() == 1;
-        for (file, Parsed { format, mut model, records }) in files.into_iter().zip(parsed) {
+        for (file, Parsed { format, mut model, records, side_files }) in files.into_iter().zip(parsed) {
             if let [item] = &mut model.items[..]
                 && item.name.is_empty()
             {
@@ -131,7 +131,8 @@ impl Package {
                 package.model.is_unnamed = is_alone;
             }
             starts.push((package.model.items.len(), file.name().to_owned()));
-            package.absorb("", Self { model, files: vec![file], records, formats: vec![format], ..Self::default() });
+            let files = [vec![file], side_files].concat();
+            package.absorb("", Self { model, files, records, formats: vec![format], ..Self::default() });
         }
         package.refuse_repeats(&starts, meter)?;
         Ok(package)

@@ -1,0 +1,70 @@
+//! ONNX models. The field numbers are those of onnx.proto.
+
+mod attribute;
+mod graph;
+mod packed;
+mod tensor;
+mod wire;
+
+use std::sync::Arc;
+
+use super::Parsed;
+use crate::bytes::{Bytes, Folder};
+use crate::fault::{Fault, Result};
+use crate::model::graph::Graph;
+use crate::model::{Item, Model};
+use tensor::SideFiles;
+use wire::Payload::{Delimited, Varint};
+use wire::{Wire, leading_varint};
+
+/// Protobuf has no magic number, so the first fields must be those of a model.
+pub fn recognises(head: &[u8]) -> bool {
+    let (mut rest, mut fields) = (head, 0);
+    while let [tag, after @ ..] = rest
+        && let Some((value, length)) = leading_varint(after)
+    {
+        let after = &after[length..];
+        let skipped = match (tag >> 3, tag & 7) {
+            (1, 0) if fields == 0 => 0,
+            (5, 0) => 0,
+            (2..=4, 2) if value < 256 => value,
+            (6 | 8 | 14, 2) if fields > 0 => value,
+            (7, 2) => return fields > 0 || after.starts_with(&[0x0a]),
+            _ => return false,
+        };
+        (rest, fields) = (after.get(skipped as usize..).unwrap_or_default(), fields + 1);
+    }
+    fields > 1 && head[0] == 0x08
+}
+
+/// Side files are looked for in `folder`.
+pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
+    let (mut graph, mut has_graph, mut sides) = (Graph::default(), false, SideFiles::new(folder));
+    Wire::new(file).message(file.len(), |wire, number, payload| {
+        match (number, payload) {
+            (1, Varint(version)) => graph.ir_version = version as i64,
+            (2, Delimited(length)) => graph.producer = wire.text(length)?,
+            (7, Delimited(length)) => {
+                graph::read_into(&mut graph, wire, length, &mut sides)?;
+                has_graph = true;
+            }
+            (8, Delimited(length)) => wire.push(&mut graph.opsets, |wire| graph::opset(wire, length))?,
+            (25, Delimited(length)) => {
+                wire.push(&mut graph.functions, |wire| graph::function(wire, length, &mut sides))?;
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+    if !has_graph {
+        return Err(Fault::truncated(file.name(), "it starts as an ONNX model, but has no graph"));
+    }
+    // The opsets follow the graph, so a file that was cut just there is still valid protobuf.
+    if graph.ir_version >= 3 && graph.opsets.is_empty() {
+        return Err(Fault::damaged(file.name(), "it imports no opset, as when its end is cut off"));
+    }
+    let constants = graph.with_inner().into_iter().flat_map(Graph::constants);
+    let items = constants.map(|(name, value)| Item::new(name.to_owned(), value.clone())).collect();
+    let model = Model { graph: Some(Arc::new(graph)), ..Model::of(items) };
+    Ok(Parsed { side_files: sides.into_files(), ..Parsed::new("onnx", model) })
+}
