@@ -46,6 +46,7 @@ impl<'a> Comparer<'a> {
             rules: &self.rules,
             tolerance: self.tolerance,
             same_loader: self.same_loader,
+            weights_only: self.options.weights_only,
         }
     }
 

@@ -80,7 +80,7 @@ impl<'a> Outcome<'a> {
                 outcome.fail(Status::Missing, format!("missing from the export ({})", describe(value)))
             }
             Work::Extra(value) => outcome.fail(Status::Extra, format!("only in the export ({})", describe(value))),
-            Work::Misfit(reason) => outcome.fail(Status::Different, format!("its rule does not fit: {reason}")),
+            Work::Misfit(reason) => outcome.fail(Status::Different, reason.clone()),
             Work::Compare { expected, actual, .. } => outcome.compare(expected.value(), actual, tolerance, meter)?,
         }
         Ok(outcome)

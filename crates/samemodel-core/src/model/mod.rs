@@ -1,5 +1,6 @@
 //! Names, plain values and lazy tensors, with no trace of where they came from.
 
+mod batch_norm;
 mod convert;
 pub mod decode;
 mod dtype;
@@ -12,8 +13,10 @@ mod region;
 pub mod scratch;
 mod sparse;
 mod tensor;
+mod unit_axes;
 mod view;
 
+pub use batch_norm::BatchNorm;
 pub use convert::dequantized;
 pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
@@ -22,6 +25,7 @@ pub use plain::Plain;
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
 pub use sparse::{SparseLayout, densified};
 pub use tensor::{Compute, Tensor};
+pub use unit_axes::squeezed;
 pub use view::{Storage, View};
 
 use crate::report::Step;

@@ -36,6 +36,8 @@ pub struct Matcher<'m> {
     /// New names from rules that the export has only under a prefix, if at all.
     pub aliases: HashMap<usize, String>,
     pub prefix_changes: Vec<Change>,
+    /// How many of the first links the user's rules made.
+    pub by_rule: usize,
     linked: [Vec<bool>; 2],
     pub same_loader: bool,
 }
@@ -49,9 +51,11 @@ impl<'m> Matcher<'m> {
             findings: Vec::new(),
             aliases: HashMap::new(),
             prefix_changes: Vec::new(),
+            by_rule: 0,
             same_loader: policy.same_loader,
         };
         rules::apply(policy.rules, &mut matcher)?;
+        matcher.by_rule = matcher.links.len();
         matcher.link_equal(|_, slot| slot.name.into());
         matcher.link_equal(|matcher, slot| matcher.canonical(slot.name.into()));
         if !policy.same_loader {
@@ -85,6 +89,13 @@ impl<'m> Matcher<'m> {
         link.sources.iter().for_each(|&source| self.linked[Side::Source][source] = true);
         self.linked[Side::Export][link.export] = true;
         self.links.push(link);
+    }
+
+    /// Undoes those links by name that `is_wrong`.
+    pub fn unlink(&mut self, is_wrong: impl Fn(&Link) -> bool) {
+        for link in self.links.extract_if(self.by_rule.., |link| is_wrong(link)) {
+            (self.linked[Side::Source][link.sources[0]], self.linked[Side::Export][link.export]) = (false, false);
+        }
     }
 
     pub fn link(&mut self, source: usize, export: usize, mut via: Vec<Step>) {

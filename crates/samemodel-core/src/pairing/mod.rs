@@ -4,6 +4,7 @@ pub mod adapter;
 mod beside;
 pub mod discovery;
 mod matcher;
+pub mod onnx;
 mod prefixes;
 pub mod rules;
 mod scope;
@@ -35,6 +36,8 @@ pub struct Policy<'a> {
     pub tolerance: Tolerance,
     /// One loader must read both models, so no wrapper or prefix may change.
     pub same_loader: bool,
+    /// A changed graph is no reason to fail.
+    pub weights_only: bool,
 }
 
 /// One entry of the report to be.
@@ -51,7 +54,7 @@ pub enum Work<'m> {
         actual: &'m Value,
         incidental: bool,
     },
-    /// A rule links these, but cannot be carried out, for this reason.
+    /// These are linked, but cannot be the same, for this reason.
     Misfit(String),
     Tie,
     Missing(&'m Value),
@@ -83,10 +86,11 @@ pub fn plan<'m>([source, export]: [&'m Model; 2], policy: &Policy, meter: &Meter
     if source.is_unnamed || export.is_unnamed {
         matcher.link_lone_tensors(source.is_unnamed != export.is_unnamed);
     }
+    onnx::link([source, export], &mut matcher, policy, meter)?;
     let ties = ties::account([source, export], &matcher, meter, &mut plan.findings)?;
     plan.findings.append(&mut matcher.findings);
     plan.findings.extend(unused_patterns([source, export], &matcher, policy));
-    plan.findings.extend(kept_wrappers(&matcher));
+    plan.findings.extend(kept_wrappers(&matcher).filter(|_| export.graph.is_none()));
     plan.findings.extend(left_aside(&matcher));
     plan.pairs = into_pairs(matcher, ties, policy);
     Ok(plan)
@@ -102,6 +106,9 @@ fn into_pairs<'m>(mut matcher: Matcher<'m>, mut ties: ties::Ties<'m>, policy: &P
         let incidental = export.item.incidental && parts().all(|part| part.item.incidental);
         let work = match link.expected {
             _ if export.ignored || parts().all(|part| part.ignored) => Work::Ignored,
+            Ok(expected @ Expected::Reversed(_)) => {
+                Work::Compare { expected, actual: &sources[link.sources[0]].item.value, incidental }
+            }
             Ok(expected) => Work::Compare { expected, actual: &export.item.value, incidental },
             Err(reason) => Work::Misfit(reason),
         };

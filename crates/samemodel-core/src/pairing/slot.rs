@@ -98,20 +98,22 @@ pub enum Expected<'m> {
     AsStored(&'m Item),
     /// Transposed, split or joined by a rule.
     Arranged(Box<(Value, Option<Adjustment>)>),
+    /// Worked out from the export, and to be compared with the source: a fold cannot be undone.
+    Reversed(Box<(Value, Option<Adjustment>)>),
 }
 
 impl Expected<'_> {
     pub fn value(&self) -> &Value {
         match self {
             Self::AsStored(item) => &item.value,
-            Self::Arranged(arranged) => &arranged.0,
+            Self::Arranged(arranged) | Self::Reversed(arranged) => &arranged.0,
         }
     }
 
     pub fn adjustment(&self) -> Option<&Adjustment> {
         match self {
             Self::AsStored(item) => item.adjustment.as_deref(),
-            Self::Arranged(arranged) => arranged.1.as_ref(),
+            Self::Arranged(arranged) | Self::Reversed(arranged) => arranged.1.as_ref(),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::Parsed;
 use crate::bytes::{Bytes, Folder};
 use crate::fault::{Fault, Result};
 use crate::model::graph::Graph;
-use crate::model::{Item, Model};
+use crate::model::{Item, Model, Value};
 use tensor::SideFiles;
 use wire::Payload::{Delimited, Varint};
 use wire::{Wire, leading_varint};
@@ -64,7 +64,8 @@ pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
         return Err(Fault::damaged(file.name(), "it imports no opset, as when its end is cut off"));
     }
     let constants = graph.with_inner().into_iter().flat_map(Graph::constants);
-    let items = constants.map(|(name, value)| Item::new(name.to_owned(), value.clone())).collect();
+    let item = |(name, value): (&str, &Value)| Item { incidental: value.tensor().is_none(), ..Item::new(name.to_owned(), value.clone()) };
+    let items = constants.map(item).collect();
     let model = Model { graph: Some(Arc::new(graph)), ..Model::of(items) };
     Ok(Parsed { side_files: sides.into_files(), ..Parsed::new("onnx", model) })
 }

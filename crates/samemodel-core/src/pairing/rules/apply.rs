@@ -106,7 +106,7 @@ fn link<'m>(rule: &Rule, sources: &Places, exports: &Places, matcher: &mut Match
         true => [Ok(Expected::AsStored(from[0].item))].into(),
         false => match arrange(rule, &from, &to) {
             Ok(all) => all.into_iter().map(Ok).collect(),
-            Err(reason) => to.iter().map(|_| Err(reason.clone())).collect(),
+            Err(reason) => to.iter().map(|_| Err(format!("its rule does not fit: {reason}"))).collect(),
         },
     };
     for ((&export, slot), expected) in exports.iter().zip(&to).zip(arranged) {

@@ -1,0 +1,79 @@
+//! Telling a graph's own constants (shapes, axes, scalars, index tables, masks) from learned tensors.
+//!
+//! When in doubt a tensor counts as learned: that is a false alarm with a clear cure, not a false pass.
+
+use itertools::Itertools;
+
+use super::wiring::{Site, Wiring};
+use crate::fault::Result;
+use crate::measure::{Meter, Profile, Survey};
+use crate::model::{Item, Region, Tensor, squeezed};
+
+/// Masks hide a position with this value or a lower one.
+const MASKED: f64 = -1e4;
+const LONGEST_SERIES: u64 = 1 << 16;
+
+/// Whether `item`, which is constant number `at` of `wiring`, was written by the model's code rather than by training.
+pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> Result<bool> {
+    let constant = &wiring.constants[at];
+    let Some(tensor) = item.tensor() else { return Ok(true) };
+    let any_site = |test: fn(&Site) -> bool| wiring.sites_of(at).any(test);
+    let is_float = tensor.dtype.component_format().is_some();
+    // Dynamo makes up a bias under this name for a convolution that has none.
+    let is_named = !constant.is_anonymous && !item.name.ends_with("weight_bias");
+    if !tensor.is_readable() || constant.is_marked_as_state() {
+        return Ok(false);
+    }
+    if constant.is_marked_as_transient() || tensor.elements() == 0 {
+        return Ok(true);
+    }
+    if is_float && is_named && (wiring.is_from_torch || item.name.contains('.')) || any_site(is_matrix_operand) {
+        return Ok(false);
+    }
+    let is_setting = |site: &Site| site.input > 0 && ["Resize", "Upsample", "OneHot"].contains(&&*site.node.op);
+    let is_parameter = any_site(|site| site.key().is_some() && !["Add", "Mul", "Gather"].contains(&&*site.node.op));
+    if !is_float && tensor.dtype.width() > 1
+        || tensor.elements() == 1 && !is_parameter
+        || constant.is_read && wiring.sites_of(at).next().is_some() && wiring.sites_of(at).all(is_setting)
+    {
+        return Ok(true);
+    }
+    let profile = meter.profiles(&[Survey { tensor, moments: true, checksum: false }])?.remove(0);
+    let filling = profile.moments.filter(|it| it.min == it.max && profile.nans + profile.infinities == 0).map(|it| it.min);
+    if is_parameter {
+        let neutral = |site: &Site| f64::from(matches!(site.key(), Some("weight" | "running_var")));
+        return Ok(wiring.sites_of(at).all(|site| filling == Some(neutral(site))));
+    }
+    let is_arithmetic = any_site(|site| ["Add", "Sub", "Mul", "Div", "Gather"].contains(&&*site.node.op));
+    Ok(filling.is_some() && !is_arithmetic || is_mask(&profile, tensor.elements()) || is_series(tensor)?)
+}
+
+fn is_matrix_operand(site: &Site) -> bool {
+    let op = &site.node.op;
+    ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part)) && site.key() != Some("bias")
+        || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&site.input)
+}
+
+/// Zeros and one other value: one, or one that hides a position.
+fn is_mask(profile: &Profile, elements: u64) -> bool {
+    let others = elements - profile.zeros;
+    others == profile.infinities
+        || profile.moments.filter(|_| profile.nans + profile.infinities == 0).is_some_and(|it| {
+            let other = if it.min >= 0.0 { it.max } else { it.min };
+            let is_all_of_them = (it.mean * elements as f64 / (other * others as f64) - 1.0).abs() < 1e-9;
+            is_all_of_them && (other == 1.0 || other <= MASKED && it.max <= 0.0)
+        })
+}
+
+/// Positions counted in whole steps, or the frequencies of a rotary embedding.
+fn is_series(tensor: &Tensor) -> Result<bool> {
+    let Some(format) = tensor.dtype.float().filter(|_| matches!(squeezed(tensor.shape())[..], [2..=LONGEST_SERIES])) else {
+        return Ok(false);
+    };
+    let values = tensor.read_f64(&Region::whole(tensor.shape()))?;
+    let (first, step, ratio) = (values[0], values[1] - values[0], values[1] / values[0]);
+    let neighbours = || values.iter().tuple_windows();
+    let counts = first.fract() == 0.0 && step == 1.0 && neighbours().all(|(a, b)| b - a == step);
+    let is_in_ratio = |(a, b): (&f64, &f64)| (b / a / ratio - 1.0).abs() <= 64.0 * format.unit_roundoff();
+    Ok(counts || first == 1.0 && 0.0 < ratio && ratio < 0.99 && neighbours().all(is_in_ratio))
+}

@@ -1,0 +1,141 @@
+//! Tracing by values, for the sites of which the graph says nothing.
+
+use foldhash::HashMap;
+use itertools::Itertools;
+
+use super::directory::{join, split};
+use super::layout::Layout;
+use super::tracer::Tracer;
+use crate::fault::Result;
+use crate::measure::{Print, Survey};
+use crate::model::{Dtype, Region, Tensor, squeezed};
+use crate::names;
+use crate::pairing::slot::Role;
+use crate::report::Finding;
+
+/// Up to this many candidates are tried one by one. Among more, prints choose first.
+const FEW: usize = 8;
+
+type Prints = HashMap<(usize, Dtype), Print>;
+
+impl Tracer<'_, '_> {
+    /// Pairs the anonymous weights that are left.
+    pub fn follow_content(&mut self) -> Result<()> {
+        let (mut prints, mut unplaced) = (Prints::default(), Vec::new());
+        let holders = self.matcher.slots[self.side.other()].iter().positions(super::is_counted);
+        let by_size = holders.filter_map(|at| Some((self.held(at)?.elements(), at))).into_group_map();
+        for at in self.untraced() {
+            let site = self.site(at);
+            let (slot, Some(stored)) = (self.constant(site.constant), self.stored(site)) else { continue };
+            if !self.is_anonymous(site) || slot.role != Role::Required || self.matcher.is_linked(self.side, site.constant) {
+                continue;
+            }
+            let module = self.module(site);
+            let alike = by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(site, it));
+            let (used, open): (Vec<_>, Vec<_>) = alike.partition(|&it| self.is_spoken_for(it));
+            let members = module.iter().flat_map(|it| self.directory.members(it)).map(|(_, at)| *at);
+            let own = members.filter(|holder| open.contains(holder)).collect_vec();
+            if self.claim_first_equal(at, &own)? {
+                continue;
+            }
+            // A layer that the other model lacks is extra, even if it equals one that it has.
+            let may_be_a_copy = module.as_ref().is_none_or(|module| self.directory.path(module).is_some());
+            let candidates = [open.clone(), if may_be_a_copy { used } else { Vec::new() }].concat();
+            let candidates = self.shortlist(candidates, stored, &mut prints)?;
+            if self.claim_first_equal(at, &candidates)? {
+                unplaced.extend((open.len() > 1).then_some(slot.name));
+            } else if let [holder] = own[..] {
+                self.claim(at, holder)?;
+            } else {
+                self.follow_crop(at, stored)?;
+            }
+        }
+        if !unplaced.is_empty() {
+            self.matcher.findings.push(Finding::warning("by-content", format!(
+                "The graph does not say where {} came from, so values alone paired them, which cannot show that two changed places. `parity` can.",
+                names::summary(&unplaced)
+            )));
+        }
+        Ok(())
+    }
+
+    fn shortlist(&self, mut holders: Vec<usize>, stored: &Tensor, prints: &mut Prints) -> Result<Vec<usize>> {
+        if holders.len() > FEW {
+            let dtype = stored.dtype;
+            let new = holders.iter().filter(|&&it| !prints.contains_key(&(it, dtype)));
+            let (keys, mut tensors): (Vec<_>, Vec<_>) =
+                new.filter_map(|&it| Some(((it, dtype), (self.held(it)?.clone(), dtype)))).unzip();
+            tensors.push((stored.clone(), dtype));
+            let mut found = self.meter.prints(&tensors)?;
+            let wanted = found.pop();
+            prints.extend(keys.into_iter().zip(found));
+            holders.sort_by_key(|&it| prints.get(&(it, dtype)) != wanted.as_ref());
+            holders.truncate(FEW);
+        }
+        Ok(holders)
+    }
+
+    /// Links a constant with the tensor of which it is the leading part, so that the judge can say so.
+    fn follow_crop(&mut self, at: usize, stored: &Tensor) -> Result<()> {
+        for holder in self.open_holders() {
+            let Some(held) = self.held(holder).map(|held| Layout::Kept.apply(held, stored.shape())) else { continue };
+            let (whole, part) = (held.shape(), stored.shape());
+            let is_cut = whole.len() == part.len()
+                && whole.iter().zip(part).all(|(whole, part)| whole >= part)
+                && whole.iter().zip(part).filter(|(whole, part)| whole > part).count() == 1;
+            if is_cut && !squeezed(part).is_empty() && self.agrees(held.window(&Region::whole(part)), stored)? {
+                let name = self.holder(holder).name;
+                self.matcher.findings.push(Finding::note("cropped", format!(
+                    "Only part of {name} is in the graph, as when position embeddings are cut to the length of the example input. Export with that axis dynamic, or pass --ignore {name}."
+                )));
+                self.link(at, holder, Layout::Kept);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Exporters store equal tensors once. Each further site of a constant, if it names no module, accounts for one.
+    pub fn follow_merges(&mut self) -> Result<()> {
+        let mut spare: HashMap<usize, isize> = HashMap::default();
+        self.wiring.sites.iter().for_each(|site| *spare.entry(site.constant).or_default() += 1);
+        self.linked.keys().for_each(|(constant, _)| *spare.entry(*constant).or_default() -= 1);
+        let open = self.open_holders();
+        for (at, site) in self.wiring.sites.iter().enumerate().filter(|_| !open.is_empty()) {
+            let is_weight = self.constant(site.constant).role == Role::Required || self.matcher.is_linked(self.side, site.constant);
+            let members = site.module.iter().flat_map(|module| self.directory.members(module)).map(|(_, at)| *at);
+            let mut candidates = match &site.module {
+                Some(_) if self.conventional(site).is_empty() && self.stored(site).is_some_and(|it| it.elements() > 1) => members.collect(),
+                None if is_weight && site.alias.is_none_or(|_| self.is_anonymous(site)) => open.clone(),
+                _ => continue,
+            };
+            candidates.retain(|&holder| !self.is_spoken_for(holder));
+            if spare[&site.constant] > 0 && self.claim_first_equal(at, &candidates)? {
+                spare.entry(site.constant).and_modify(|count| *count -= 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Dynamo leaves out a bias that is all zeros.
+    pub fn excuse_zero_biases(&mut self) -> Result<()> {
+        let side = self.side.other();
+        let slots = &self.matcher.slots[side];
+        let paired: foldhash::HashSet<_> = (0..slots.len()).filter(|&at| self.is_spoken_for(at)).map(|at| slots[at].name).collect();
+        let is_bias = |at: &usize| matches!(split(slots[*at].name), (module, "bias") if paired.contains(&*join(module, "weight")));
+        let biases = self.open_holders().into_iter().filter(is_bias).filter_map(|at| Some((at, self.held(at)?))).collect_vec();
+        let surveys = biases.iter().map(|&(_, tensor)| Survey { tensor, moments: false, checksum: false }).collect_vec();
+        let mut excused = Vec::new();
+        for ((at, tensor), profile) in biases.into_iter().zip(self.meter.profiles(&surveys)?) {
+            if profile.zeros == tensor.elements() && !self.holder(at).ignored {
+                self.matcher.slots[side][at].role = Role::Optional;
+                excused.push(self.holder(at).name);
+            }
+        }
+        if !excused.is_empty() {
+            let message = format!("All zeros in the {side}, and so left out of the graph: {}.", names::summary(&excused));
+            self.matcher.findings.push(super::at_best_equivalent(Finding::note("zero-bias", message)));
+        }
+        Ok(())
+    }
+}

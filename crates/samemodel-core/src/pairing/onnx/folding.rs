@@ -1,0 +1,204 @@
+//! A BatchNorm that the exporter folded into the convolution or Gemm before it.
+
+use std::cmp::Reverse;
+
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+
+use super::directory::{join, split};
+use super::tracer::{Derivation, Tracer};
+use super::wiring::Site;
+use crate::fault::Result;
+use crate::measure::Comparison;
+use crate::model::{Adjustment, BatchNorm, Region, Tensor};
+use crate::names;
+use crate::report::{Finding, Step};
+
+/// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the commonest first.
+const EPSILONS: [f64; 9] = [1e-5, 1e-3, 1e-4, 1.001e-5, 2e-5, 1e-6, 1e-2, 1e-7, 1e-8];
+/// How many BatchNorms, by nearness of their names, are tried for one layer.
+const NEAREST: usize = 8;
+const SAMPLED_ROWS: u64 = 4;
+
+pub fn may_be_folded(site: &Site) -> bool {
+    ["Conv", "ConvTranspose", "Gemm"].iter().any(|op| site.node.is(op))
+}
+
+/// A BatchNorm of the other model that no node of the graph reads.
+struct Norm<'m> {
+    module: &'m str,
+    /// The holders of its variance and scale, then of its mean and shift.
+    holders: [Vec<usize>; 2],
+    vectors: BatchNorm,
+}
+
+#[derive(Clone, Copy)]
+struct Fold {
+    site: usize,
+    weight: usize,
+    bias: Option<usize>,
+    norm: usize,
+    /// `None` if no epsilon fits.
+    epsilon: Option<f64>,
+}
+
+impl<'m> Tracer<'_, 'm> {
+    pub fn follow_folds(&mut self) -> Result<()> {
+        let places: HashMap<_, _> = self.matcher.slots[self.side.other()].iter().map(|slot| slot.name).zip(0..).collect();
+        let open = self.open_holders();
+        let norms = open.iter().filter_map(|&at| self.norm(at, &places)).collect_vec();
+        // Each layer's fold as its values show it, and as the names suggest it.
+        let mut folds: Vec<(Fold, Fold)> = Vec::new();
+        for at in self.untraced().into_iter().filter(|_| !norms.is_empty()) {
+            if may_be_folded(self.site(at)) && self.site(at).input == 1 {
+                folds.extend(self.search(at, &norms, &open, &places)?);
+            }
+        }
+        refuse_exchanges(&mut folds);
+        let proved: HashSet<_> = folds.iter().filter(|(it, _)| it.epsilon.is_some()).map(|(it, _)| it.norm).collect();
+        let folds = folds.into_iter().map(|(found, _)| found);
+        let folds = folds.filter(|it| it.epsilon.is_some() || !proved.contains(&it.norm)).collect_vec();
+        for fold in &folds {
+            self.link_fold(fold, &norms[fold.norm]);
+        }
+        for group in names::group_by(&folds, |fold| fold.epsilon.map(f64::to_bits)) {
+            let modules = names::summary(&group.iter().map(|fold| norms[fold.norm].module).collect_vec());
+            self.matcher.findings.push(Finding::note("fold", match group[0].epsilon {
+                Some(epsilon) => format!("BatchNorm is folded into the layer before it, with epsilon {epsilon:e}: {modules}."),
+                None => format!("Folding {modules} gives other values with every usual epsilon. The export may have stale statistics or another epsilon."),
+            }));
+        }
+        Ok(())
+    }
+
+    fn norm(&self, variance: usize, places: &HashMap<&str, usize>) -> Option<Norm<'m>> {
+        let (module, "running_var") = split(self.holder(variance).name) else { return None };
+        let [scale, mean, shift] = ["weight", "running_mean", "bias"].map(|key| places.get(&*join(module, key)).copied());
+        let shape = self.held(variance)?.shape();
+        let vector = |at: usize| self.held(at).filter(|it| it.shape() == shape && it.dtype.float().is_some()).cloned();
+        let optional = |at: Option<usize>| at.map_or(Some(None), |at| vector(at).map(Some));
+        let (variances, means) = (vector(variance)?, vector(mean?)?);
+        let vectors = BatchNorm { mean: means, variance: variances, scale: optional(scale)?, shift: optional(shift)?, epsilon: 0.0 };
+        let holders = [[Some(variance), scale], [mean, shift]].map(|pair| pair.into_iter().flatten().collect());
+        Some(Norm { module, holders, vectors })
+    }
+
+    /// The fold that fits the layer of `at` (or the likeliest, if none does), and the likeliest.
+    fn search(&self, at: usize, norms: &[Norm], open: &[usize], places: &HashMap<&str, usize>) -> Result<Option<(Fold, Fold)>> {
+        let site = self.site(at);
+        let Some(stored) = self.stored(site) else { return Ok(None) };
+        let hinted = self.namesake(site).or_else(|| self.conventional(site).first().copied());
+        let unhinted = || open.iter().copied().filter(|&it| self.is_anonymous(site) && self.fits(site, it)).collect();
+        // Dynamo gives the node the BatchNorm's module.
+        let named = site.module.as_ref().and_then(|module| self.directory.find(module, "running_var").next());
+        let mut likeliest = None;
+        for weight in hinted.map_or_else(unhinted, |it| vec![it]) {
+            let Some(held) = self.held(weight).filter(|it| it.dtype.float().is_some() && it.shape().len() > 1) else { continue };
+            let (module, axis) = (split(self.holder(weight).name).0, channel_axis(site));
+            let channels = &held.shape()[axis..=axis];
+            let fitting = norms.iter().positions(|norm| norm.vectors.variance.shape() == channels && named.is_none_or(|it| it == norm.holders[0][0]));
+            let nearest = fitting.k_smallest_by_key(NEAREST, |&norm| (Reverse(nearness(module, norms[norm].module)), norm)).collect_vec();
+            if nearest.is_empty() || self.agrees(held.clone(), stored)? {
+                continue;
+            }
+            let bias = places.get(&*join(module, "bias")).copied().filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
+            let first = Fold { site: at, weight, bias, norm: nearest[0], epsilon: None };
+            for norm in nearest {
+                let fold = Fold { norm, ..first };
+                if let Some(epsilon) = self.fitting_epsilon(fold, &norms[norm])? {
+                    return Ok(Some((Fold { epsilon: Some(epsilon), ..fold }, first)));
+                }
+            }
+            likeliest = hinted.filter(|_| named.is_some() || !site.node.is("Gemm")).map(|_| (first, first));
+        }
+        Ok(likeliest)
+    }
+
+    /// The bias and a few rows rule most values out. The whole weight is read only to choose among the rest.
+    fn fitting_epsilon(&self, fold: Fold, norm: &Norm) -> Result<Option<f64>> {
+        let Some(stored) = self.stored(self.site(fold.site)) else { return Ok(None) };
+        let stored_bias = self.wiring.beside(fold.site, 2).and_then(|at| self.stored(self.site(at)));
+        let mut left = Vec::new();
+        for epsilon in EPSILONS {
+            let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
+            let zeros = Tensor::zeros(stored.dtype, bias.0.shape().into());
+            if self.is_within(&bias, stored_bias.unwrap_or(&zeros), u64::MAX)? && self.is_within(&weight, stored, SAMPLED_ROWS)? {
+                left.push((epsilon, weight));
+            }
+        }
+        for (epsilon, weight) in left.iter().filter(|_| left.len() > 1) {
+            if self.is_within(weight, stored, u64::MAX)? {
+                return Ok(Some(*epsilon));
+            }
+        }
+        Ok(left.first().map(|(epsilon, _)| *epsilon))
+    }
+
+    fn is_within(&self, (made, adjustment): &(Tensor, Adjustment), stored: &Tensor, rows: u64) -> Result<bool> {
+        if made.shape() != stored.shape() || stored.dtype.float().is_none() {
+            return Ok(false);
+        }
+        let mut region = Region::whole(made.shape());
+        region.extent[0] = region.extent[0].min(rows);
+        let slack = adjustment.slack_in(made, stored.dtype).window(&region);
+        let tolerance = self.tolerance.or_a_cast();
+        let comparison = Comparison { expected: &made.window(&region), actual: &stored.window(&region), slack: Some(&slack), tolerance };
+        Ok(self.meter.differences(&[comparison])?.iter().all(|it| it.failing(tolerance).count == 0))
+    }
+
+    /// The folded weight, as the site reads it, and the folded bias.
+    fn folded(&self, fold: &Fold, norm: &Norm) -> Option<[(Tensor, Adjustment); 2]> {
+        let (site, weight) = (self.site(fold.site), self.held(fold.weight)?);
+        let norm = BatchNorm { epsilon: fold.epsilon.unwrap_or(EPSILONS[0]), ..norm.vectors.clone() };
+        let zeros = Tensor::zeros(weight.dtype, norm.mean.shape().into());
+        let bias = norm.fold_bias(fold.bias.and_then(|at| self.held(at)).unwrap_or(&zeros));
+        Some(match site.reads_outputs_first() {
+            Some(false) => [norm.fold_weight(&weight.transposed(), weight.shape().len() - 1), bias],
+            _ => [norm.fold_weight(weight, channel_axis(site)), bias],
+        })
+    }
+
+    fn link_fold(&mut self, fold: &Fold, norm: &Norm) {
+        let Some([weight, bias]) = self.folded(fold, norm) else { return };
+        let mut of_weight = [&[fold.weight], &norm.holders[0][..]].concat();
+        let of_bias = fold.bias.into_iter().chain(norm.holders[1].iter().copied()).collect_vec();
+        let bias_site = self.wiring.beside(fold.site, 2);
+        // A fold that fits without a bias has shown that its bias is zero.
+        of_weight.extend(of_bias.iter().filter(|_| bias_site.is_none() && fold.epsilon.is_some()));
+        for (at, holders, (tensor, adjustment)) in [(Some(fold.site), of_weight, weight), (bias_site, of_bias, bias)] {
+            let Some((at, stored)) = at.and_then(|at| Some((at, self.stored(self.site(at))?))) else { continue };
+            // The fold's own rounding must not excuse a cast that the user did not allow.
+            let is_cast = stored.dtype != tensor.dtype;
+            let slack = adjustment.slack_in(&tensor, stored.dtype);
+            let adjustment = (!is_cast || self.tolerance.allow_rounding).then_some(Adjustment { slack, ..adjustment });
+            let via = adjustment.is_none().then_some(Step::Fold).into_iter().collect();
+            self.link_derived(at, Derivation { holders, via, tensor, adjustment });
+        }
+    }
+}
+
+fn channel_axis(site: &Site) -> usize {
+    usize::from(site.node.is("ConvTranspose"))
+}
+
+/// Greater for a BatchNorm that more likely follows `layer`: `a.bn2` after `a.conv2`, and `a.4` after `a.3`.
+fn nearness(layer: &str, norm: &str) -> (usize, bool, Reverse<u64>, usize) {
+    let shared = layer.split('.').zip(norm.split('.')).take_while(|(a, b)| a == b).count();
+    let number = |name: &str| names::number_spans(name).last().and_then(|span| name[span].parse::<u64>().ok()).unwrap_or(0);
+    let letters = layer.bytes().zip(norm.bytes()).take_while(|(a, b)| a == b).count();
+    (shared, number(norm) >= number(layer), Reverse(number(norm).abs_diff(number(layer))), letters)
+}
+
+/// A layer may be followed by a BatchNorm of any name, but layers that took each other's are held to their own.
+fn refuse_exchanges(folds: &mut [(Fold, Fold)]) {
+    let mut suspects = folds.iter().positions(|(found, likeliest)| found.norm != likeliest.norm).collect_vec();
+    loop {
+        let taken: HashSet<_> = suspects.iter().map(|&at| folds[at].0.norm).collect();
+        let wanted: HashSet<_> = suspects.iter().map(|&at| folds[at].1.norm).collect();
+        let before = suspects.len();
+        suspects.retain(|&at| taken.contains(&folds[at].1.norm) && wanted.contains(&folds[at].0.norm));
+        if suspects.len() == before {
+            return suspects.into_iter().for_each(|at| folds[at].0 = folds[at].1);
+        }
+    }
+}

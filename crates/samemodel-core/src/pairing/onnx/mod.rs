@@ -1,0 +1,165 @@
+//! What ONNX requires of names and layouts: follows each constant of a graph back to the other model's tensors.
+//!
+//! docs/onnx.md gives the order in which hints are trusted.
+
+mod constants;
+mod content;
+mod directory;
+mod folding;
+mod hints;
+mod layout;
+mod likeness;
+mod recurrent;
+mod tracer;
+mod wiring;
+
+use foldhash::HashSet;
+use itertools::Itertools;
+use smallvec::smallvec;
+
+use super::Policy;
+use super::matcher::{Link, Matcher};
+use super::slot::{Expected, Role, Side, Slot};
+use crate::fault::Result;
+use crate::measure::Meter;
+use crate::model::Model;
+use crate::report::{Finding, Step, Verdict};
+use crate::{glob, names};
+use directory::Directory;
+use likeness::Likeness;
+use tracer::Tracer;
+use wiring::Wiring;
+
+/// Revises and adds to the links that names have made, if either model is a graph.
+pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Policy, meter: &Meter) -> Result<()> {
+    let wirings = Side::BOTH.map(|side| {
+        let graph = models[side].graph.as_deref()?;
+        Some(Wiring::of(models[side], graph, &matcher.slots[side].iter().map(|slot| slot.item).collect_vec()))
+    });
+    let Some((side, wiring)) = Side::BOTH.into_iter().rev().find_map(|side| Some((side, wirings[side].as_ref()?))) else {
+        return Ok(());
+    };
+    let other_wiring = wirings[side.other()].as_ref();
+    let mut are_twins = false;
+    if let ([Some(source), Some(export)], Some(other_wiring)) = (models.map(|it| it.graph.as_deref()), other_wiring) {
+        let likeness = likeness::of([source, export], meter)?;
+        are_twins = !matches!(likeness, Likeness::Unlike(_)) && link_by_place([other_wiring, wiring], matcher);
+        if !are_twins {
+            // Two exporters give one made-up name to different things.
+            matcher.unlink(|link| wiring.constants[link.export].is_anonymous);
+        }
+        matcher.findings.push(of_graphs(likeness, policy));
+    } else {
+        let message = "Equal weights do not prove that the graph computes the same. Run `samemodel parity` to compare outputs.";
+        matcher.findings.push(Finding::note("graph", message));
+    }
+    for side in Side::BOTH {
+        set_aside(side, wirings[side].as_ref(), matcher, policy, meter)?;
+    }
+    if !are_twins {
+        let directory = Directory::of(models[side.other()], side.other(), matcher, other_wiring);
+        trace(Tracer::new(matcher, side, wiring, other_wiring, &directory, policy.tolerance, meter))?;
+        matcher.findings.extend(unread_weights(side, wiring, other_wiring, matcher));
+    }
+    Ok(())
+}
+
+fn trace(mut tracer: Tracer) -> Result<()> {
+    tracer.follow_recurrent()?;
+    // First the BatchNorms that are still nodes, so that only the folded ones are left.
+    tracer.follow_hints(|site| !folding::may_be_folded(site))?;
+    tracer.follow_folds()?;
+    tracer.follow_hints(folding::may_be_folded)?;
+    tracer.follow_splits();
+    tracer.follow_content()?;
+    tracer.follow_merges()?;
+    tracer.excuse_zero_biases()
+}
+
+/// The names of a graph's shapes, axes, scalars and masks, as opposed to its weights.
+pub fn graphs_own<'m>(model: &'m Model, meter: &Meter) -> Result<HashSet<&'m str>> {
+    let mut own = HashSet::default();
+    if let Some(graph) = &model.graph {
+        let wiring = Wiring::of(model, graph, &model.items.iter().collect_vec());
+        for (at, item) in model.items.iter().enumerate() {
+            own.extend(constants::is_graphs_own(&wiring, at, item, meter)?.then_some(&*item.name));
+        }
+    }
+    Ok(own)
+}
+
+fn is_counted(slot: &Slot) -> bool {
+    slot.role == Role::Required && slot.item.tensor().is_some()
+}
+
+fn at_best_equivalent(finding: Finding) -> Finding {
+    Finding { verdict: Some(Verdict::Equivalent), ..finding }
+}
+
+fn of_graphs(likeness: Likeness, policy: &Policy) -> Finding {
+    let parity = "Run `samemodel parity` to compare their outputs";
+    match likeness {
+        Likeness::Same => Finding::note("graph", "The graphs have the same nodes, attributes and connections."),
+        Likeness::Edited(how) if !policy.weights_only => {
+            Finding::different("graph", format!("The graph was changed: {how}. {parity}, or pass --weights-only."))
+        }
+        Likeness::Edited(how) | Likeness::Redeclared(how) | Likeness::Unlike(how) => {
+            let finding = if policy.weights_only { Finding::note } else { Finding::warning };
+            at_best_equivalent(finding("graph", format!("The graphs differ: {how}. Equal weights do not prove them the same. {parity}.")))
+        }
+    }
+}
+
+/// In graphs that are connected alike, each constant answers for the one in its place, whatever their names.
+fn link_by_place(wirings: [&Wiring; 2], matcher: &mut Matcher) -> bool {
+    let [ours, theirs] = wirings.map(|wiring| &wiring.sites);
+    if ours.len() != theirs.len() || ours.iter().zip(theirs).any(|(a, b)| a.input != b.input) {
+        return false;
+    }
+    let is_placed = |side: Side, at: usize| !wirings[side].constants[at].sites.is_empty();
+    matcher.unlink(|link| is_placed(Side::Source, link.sources[0]) || is_placed(Side::Export, link.export));
+    let by_rule: HashSet<_> = matcher.links.iter().map(|link| (link.sources[0], link.export)).collect();
+    let places = ours.iter().zip(theirs).map(|(a, b)| (a.constant, b.constant)).unique();
+    for (source, export) in places.filter(|pair| !by_rule.contains(pair)) {
+        let slot = matcher.slots[Side::Source][source];
+        let via = (slot.name != matcher.slots[Side::Export][export].name).then_some(Step::Rename).into_iter().collect();
+        matcher.add(Link { sources: smallvec![source], export, via, expected: Ok(Expected::AsStored(slot.item)) });
+    }
+    true
+}
+
+/// Stops counting a graph's own constants, and what a checkpoint holds only for training.
+fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy: &Policy, meter: &Meter) -> Result<()> {
+    let mut transient = Vec::new();
+    for (at, slot) in matcher.unlinked(side).map(|(at, slot)| (at, *slot)).collect_vec() {
+        let is_own = wiring.map_or(Ok(false), |wiring| constants::is_graphs_own(wiring, at, slot.item, meter))?;
+        if is_own || names::last_segment(slot.name) == "num_batches_tracked" {
+            matcher.slots[side][at].role = Role::Optional;
+        }
+        let Some(wiring) = wiring else { continue };
+        transient.extend(wiring.constants[at].is_marked_as_transient().then_some(slot.name));
+        // The user knows an anonymous weight by the name of its parameter.
+        let is_ignored = |site: &wiring::Site| {
+            let name = site.module.as_ref().zip(site.key()).map(|(module, key)| directory::join(module, key));
+            name.is_some_and(|name| policy.ignore.iter().any(|pattern| glob::matches(pattern, &name)))
+        };
+        let constant = &wiring.constants[at];
+        matcher.slots[side][at].ignored |= constant.is_anonymous && !constant.sites.is_empty() && wiring.sites_of(at).all(is_ignored);
+    }
+    if !transient.is_empty() {
+        let message = format!("Not counted, since no state dict holds them: the {side}'s {}.", names::summary(&transient));
+        matcher.findings.push(Finding::note("not-state", message));
+    }
+    Ok(())
+}
+
+fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, matcher: &Matcher) -> Option<Finding> {
+    let is_unread = |link: &&Link| {
+        let at = [link.sources[0], link.export];
+        !wiring.constants[at[side]].is_read && other_wiring.is_none_or(|other| other.constants[at[side.other()]].is_read)
+    };
+    let slots = matcher.links.iter().filter(is_unread).map(|link| &matcher.slots[side][[link.sources[0], link.export][side]]);
+    let unread = slots.filter(|slot| !slot.ignored && !slot.name.ends_with("num_batches_tracked")).map(|slot| slot.name).collect_vec();
+    let message = || format!("The {side} stores {}, but no node of its graph reads that. Was a layer lost?", names::summary(&unread));
+    (!unread.is_empty()).then(|| Finding::warning("unused-weight", message()))
+}

@@ -1,0 +1,85 @@
+//! LSTM, GRU and RNN weights, which ONNX stacks by direction and holds with its gates in another order.
+
+use foldhash::HashMap;
+use itertools::Itertools;
+
+use super::directory::{join, split};
+use super::tracer::{Derivation, Tracer};
+use super::wiring::Site;
+use crate::fault::Result;
+use crate::model::Tensor;
+use crate::model::graph::Attribute;
+use crate::report::Step;
+
+/// For each gate of the operator, its place among PyTorch's.
+fn gates(site: &Site) -> Option<&'static [u64]> {
+    match &*site.node.op {
+        "LSTM" => Some(&[0, 3, 1, 2]),
+        "GRU" => Some(&[1, 0, 2]),
+        "RNN" => Some(&[0]),
+        _ => None,
+    }
+}
+
+/// For the operator's inputs W, R and B, the parameters that each joins.
+const PARAMETERS: [&[&str]; 3] = [&["weight_ih"], &["weight_hh"], &["bias_ih", "bias_hh"]];
+
+impl Tracer<'_, '_> {
+    pub fn follow_recurrent(&mut self) -> Result<()> {
+        let slots = &self.matcher.slots[self.side.other()];
+        let places: HashMap<_, _> = slots.iter().map(|slot| slot.name).zip(0..).collect();
+        let layer_of = |name| {
+            let (module, key) = split(name);
+            Some((module, key.strip_prefix("weight_ih_l")?.parse::<usize>().ok()?))
+        };
+        let layers = slots.iter().filter_map(|slot| layer_of(slot.name)).sorted().collect_vec();
+        let mut calls: HashMap<&str, usize> = HashMap::default();
+        for at in self.untraced() {
+            let site = self.site(at);
+            let Some(stored) = self.stored(site).filter(|_| gates(site).is_some() && site.input == 1) else { continue };
+            let first = site.module.as_ref().and_then(|module| self.directory.find(module, "weight_ih_l0").next());
+            let mut layer = first.and_then(|first| {
+                // A module's layers are its nodes in order, again for each call.
+                let module = split(self.holder(first).name).0;
+                let (count, earlier) = (layers.iter().filter(|(it, _)| *it == module).count(), calls.entry(module).or_default());
+                *earlier += 1;
+                Some((module, (*earlier - 1).checked_rem(count)?))
+            });
+            for &candidate in &layers {
+                if let Some(made) = layer.is_none().then(|| self.repacked(site, candidate, &places)).flatten() {
+                    layer = self.agrees(made.tensor, stored)?.then_some(candidate);
+                }
+            }
+            let Some(layer) = layer else { continue };
+            for at in (1..=3).filter_map(|input| self.wiring.beside(at, input)) {
+                let Some(made) = self.repacked(self.site(at), layer, &places) else { continue };
+                let (holder, node) = (made.holders[0], site.node);
+                self.link_derived(at, made);
+                if node.is("GRU") && !matches!(node.attribute("linear_before_reset"), Some(Attribute::Int(1))) {
+                    let reason = format!("{node} lacks linear_before_reset = 1, so it is not PyTorch's GRU");
+                    self.put(at, &[holder], Vec::new(), Err(reason));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn repacked(&self, site: &Site, (module, layer): (&str, usize), places: &HashMap<&str, usize>) -> Option<Derivation> {
+        let (gates, mut holders, mut directions) = (gates(site)?, Vec::new(), Vec::new());
+        let count = *self.stored(site)?.shape().first()?;
+        for direction in ["", "_reverse"].into_iter().take(count as usize) {
+            let mut parts = Vec::new();
+            for parameter in PARAMETERS[site.input - 1] {
+                let holder = *places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?;
+                let held = self.held(holder)?;
+                let rows = held.shape().first().filter(|&rows| rows % gates.len() as u64 == 0)? / gates.len() as u64;
+                parts.extend(gates.iter().map(|gate| held.slice(0, gate * rows, rows)));
+                holders.push(holder);
+            }
+            let joined = Tensor::concatenated(&parts, 0)?;
+            directions.push(joined.with_unit_axes(&[&[1], joined.shape()].concat())?);
+        }
+        let via = [Step::Permute].into_iter().chain((holders.len() > 1).then_some(Step::Concat)).collect();
+        Some(Derivation { holders, via, tensor: Tensor::concatenated(&directions, 0)?, adjustment: None })
+    }
+}
