@@ -1,10 +1,12 @@
 //! Entry points for the targets in fuzz/. Each must return, whatever its input.
 
 use crate::bytes::{Cursor, Memory};
-use crate::formats;
-use crate::measure::{Meter, Survey};
+use crate::measure::{Meter, Survey, Tolerance};
+use crate::model::Model;
+use crate::pairing::Policy;
 use crate::pairing::rules::Rules;
 use crate::progress::Progress;
+use crate::{formats, judge, pairing};
 
 /// Larger tensors are legal, but would only slow the fuzzer down.
 const MOST_BYTES_READ: u64 = 1 << 16;
@@ -33,5 +35,29 @@ pub fn rules(data: Vec<u8>) {
         let written = rules.to_toml();
         let again = Rules::read(&*Memory::blob("fuzz", written.clone().into())).expect("written rules can be read");
         assert_eq!(again.to_toml(), written);
+    }
+}
+
+/// Walks `data` as ONNX whatever it starts with, then checks its graph and traces it against itself.
+pub fn onnx(data: Vec<u8>) {
+    let Ok(parsed) = formats::onnx::read(&Memory::blob("fuzz", data), None) else { return };
+    let (model, meter, rules) = (parsed.model, Meter::new(Progress::default()), Rules::default());
+    model.graph.as_deref().map(judge::graph::examine);
+    if model.tensors().any(|(_, tensor)| tensor.byte_len() > MOST_BYTES_READ) {
+        return;
+    }
+    let policy = Policy {
+        source_key: None,
+        export_key: None,
+        ignore: &[],
+        allow_missing: &[],
+        rules: &rules,
+        tolerance: Tolerance::default(),
+        same_loader: false,
+        weights_only: false,
+    };
+    let weights = Model::of(model.items.clone());
+    for models in [[&weights, &model], [&model, &weights], [&model, &model]] {
+        pairing::plan(models, &policy, &meter).ok();
     }
 }

@@ -29,7 +29,7 @@ pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
     super::run("check", Verdict::Sound, Gate { strict: options.strict, require: None }, |report| {
         let meter = Meter::new(options.progress.clone());
         let package = super::open_alone(model.as_ref(), options.variant.as_deref(), &meter, report)?;
-        if report.counts.tensors == Some(0) {
+        if report.counts.tensors == Some(0) && package.model.graph.is_none() {
             return Err(Fault::error(
                 "nothing-checked",
                 format!("{} holds no tensors, so there is no verdict.", model.as_ref().display()),

@@ -27,6 +27,7 @@ pub fn inspect(model: impl AsRef<Path>, options: &InspectOptions) -> Report {
         let meter = Meter::new(options.progress.clone());
         let package = super::open_alone(model.as_ref(), options.variant.as_deref(), &meter, report)?;
         report.contents = contents(&package.model);
+        report.findings.extend(package.model.graph.as_deref().map(crate::judge::graph::describe));
         if options.stats {
             let readable = listed(&package.model).zip(&mut report.contents).filter_map(|(item, content)| {
                 let tensor = item.tensor().filter(|tensor| tensor.is_readable())?;

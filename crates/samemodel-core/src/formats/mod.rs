@@ -2,7 +2,7 @@
 
 pub mod json;
 mod npy;
-mod onnx;
+pub mod onnx;
 pub mod pickle;
 mod pt2;
 pub mod safetensors;

@@ -3,6 +3,7 @@
 mod causes;
 mod checksums;
 mod findings;
+pub mod graph;
 mod origins;
 mod outcome;
 pub mod soundness;

@@ -11,7 +11,7 @@ use crate::fault::Result;
 use crate::measure::{Meter, Profile, Survey};
 use crate::model::{Item, Model, Tensor};
 use crate::names;
-use crate::pairing::{is_optimizer_state, is_training_state};
+use crate::pairing::{is_optimizer_state, is_training_state, onnx};
 use crate::report::Finding;
 
 type Held<'m> = (&'m Item, &'m Tensor);
@@ -29,10 +29,16 @@ pub fn examine(model: &Model, records: &[Bytes], meter: &Meter) -> Result<Vec<Fi
 
     let mut findings = checksums(&readable, &profiles, records, meter)?;
     findings.extend(without_values(&tensors));
-    findings.extend(of_values(&readable, &profiles));
+    findings.extend(model.graph.iter().flat_map(|graph| super::graph::examine(graph)));
+    // A graph's masks and fill values may hold anything.
+    let own = onnx::graphs_own(model, meter)?;
+    let weights = readable.into_iter().zip(profiles).filter(|((item, _), _)| !own.contains(&*item.name));
+    let (weights, profiles): (Vec<_>, Vec<_>) = weights.unzip();
+    findings.extend(of_values(&weights, &profiles));
     findings.extend(tie_flags::contradictions(model, meter)?);
     let is_wrapped = |(item, _): &&Held| {
-        item.container().is_empty()
+        model.graph.is_none()
+            && item.container().is_empty()
             && names::wrappers(&item.name).any(|it| it != "module" || item.name.starts_with("module."))
     };
     findings.extend(about(tensors.iter().filter(is_wrapped).take(1), |name| {

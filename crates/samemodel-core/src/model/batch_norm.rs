@@ -55,7 +55,8 @@ impl Compute for Folded {
         let (norm, axis) = (&self.norm, self.axis);
         let channels = Region { start: region.start[axis..=axis].into(), extent: region.extent[axis..=axis].into() };
         let count = channels.elements() as usize;
-        let read = |vector: Option<&Tensor>, default| vector.map_or(Ok(vec![default; count]), |it| it.read_f64(&channels));
+        let read =
+            |vector: Option<&Tensor>, default| vector.map_or(Ok(vec![default; count]), |it| it.read_f64(&channels));
         let (variances, scales) = (norm.variance.read_f64(&channels)?, read(norm.scale.as_ref(), 1.0)?);
         let means = read(Some(&norm.mean).filter(|_| self.is_bias), 0.0)?;
         let shifts = read(norm.shift.as_ref().filter(|_| self.is_bias), 0.0)?;

@@ -11,6 +11,8 @@ pub enum Family {
     Safetensors,
     Torch,
     Numpy,
+    /// Read only from a folder that holds nothing else.
+    Onnx,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -97,6 +99,14 @@ impl WeightSet {
             form,
             files: vec![name.to_owned()],
         })
+    }
+
+    /// Optimum writes a variant as `model_fp16.onnx`.
+    pub fn graph(file: &str) -> Self {
+        let variant = stem_of_path(file).strip_prefix("model").and_then(|rest| rest.strip_prefix(['_', '.']));
+        let stem = if variant.is_some() { "model" } else { stem_of_path(file) }.to_owned();
+        let variant = variant.map(str::to_owned);
+        Self { stem, variant, family: Family::Onnx, form: Form::Single, files: vec![file.to_owned()] }
     }
 
     pub fn is_index(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Which files of a folder are its weights.
 
+mod graphs;
+
 use foldhash::HashSet;
 
 use super::Selection;
@@ -44,6 +46,9 @@ impl Layout {
         let mut layout =
             Self { root: root.clone(), components: Vec::new(), elsewhere: Vec::new(), has_manifest: false };
         layout.add_component(&root, "", selection)?;
+        if layout.components.iter().all(|component| component.chosen.is_empty()) {
+            layout.choose_graph(selection.variant)?;
+        }
         if layout.components.iter().all(|component| component.chosen.is_empty()) {
             let message =
                 format!("{} holds no weight files to read. Give the folder that does, or a file.", root.name());

@@ -151,6 +151,10 @@ impl Package {
         if self.formats.len() < 2 {
             return Ok(());
         }
+        if self.model.graph.is_some() {
+            let message = "An ONNX model cannot be read as one part of several. Give the path of one file.";
+            return Err(Fault::error("several-graphs", message));
+        }
         let items = &self.model.items;
         let mut first_seen = HashMap::default();
         let firsts = items.iter().enumerate().map(|(at, item)| (*first_seen.entry(&item.name).or_insert(at), at));

@@ -64,7 +64,10 @@ pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
         return Err(Fault::damaged(file.name(), "it imports no opset, as when its end is cut off"));
     }
     let constants = graph.with_inner().into_iter().flat_map(Graph::constants);
-    let item = |(name, value): (&str, &Value)| Item { incidental: value.tensor().is_none(), ..Item::new(name.to_owned(), value.clone()) };
+    let item = |(name, value): (&str, &Value)| Item {
+        incidental: value.tensor().is_none(),
+        ..Item::new(name.to_owned(), value.clone())
+    };
     let items = constants.map(item).collect();
     let model = Model { graph: Some(Arc::new(graph)), ..Model::of(items) };
     Ok(Parsed { side_files: sides.into_files(), ..Parsed::new("onnx", model) })

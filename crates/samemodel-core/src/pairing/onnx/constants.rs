@@ -39,7 +39,8 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
         return Ok(true);
     }
     let profile = meter.profiles(&[Survey { tensor, moments: true, checksum: false }])?.remove(0);
-    let filling = profile.moments.filter(|it| it.min == it.max && profile.nans + profile.infinities == 0).map(|it| it.min);
+    let filling =
+        profile.moments.filter(|it| it.min == it.max && profile.nans + profile.infinities == 0).map(|it| it.min);
     if is_parameter {
         let neutral = |site: &Site| f64::from(matches!(site.key(), Some("weight" | "running_var")));
         return Ok(wiring.sites_of(at).all(|site| filling == Some(neutral(site))));
@@ -50,7 +51,8 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
 
 fn is_matrix_operand(site: &Site) -> bool {
     let op = &site.node.op;
-    ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part)) && site.key() != Some("bias")
+    ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part))
+        && site.key() != Some("bias")
         || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&site.input)
 }
 
@@ -67,7 +69,8 @@ fn is_mask(profile: &Profile, elements: u64) -> bool {
 
 /// Positions counted in whole steps, or the frequencies of a rotary embedding.
 fn is_series(tensor: &Tensor) -> Result<bool> {
-    let Some(format) = tensor.dtype.float().filter(|_| matches!(squeezed(tensor.shape())[..], [2..=LONGEST_SERIES])) else {
+    let Some(format) = tensor.dtype.float().filter(|_| matches!(squeezed(tensor.shape())[..], [2..=LONGEST_SERIES]))
+    else {
         return Ok(false);
     };
     let values = tensor.read_f64(&Region::whole(tensor.shape()))?;

@@ -27,11 +27,15 @@ impl Tracer<'_, '_> {
         for at in self.untraced() {
             let site = self.site(at);
             let (slot, Some(stored)) = (self.constant(site.constant), self.stored(site)) else { continue };
-            if !self.is_anonymous(site) || slot.role != Role::Required || self.matcher.is_linked(self.side, site.constant) {
+            if !self.is_anonymous(site)
+                || slot.role != Role::Required
+                || self.matcher.is_linked(self.side, site.constant)
+            {
                 continue;
             }
             let module = self.module(site);
-            let alike = by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(site, it));
+            let alike =
+                by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(site, it));
             let (used, open): (Vec<_>, Vec<_>) = alike.partition(|&it| self.is_spoken_for(it));
             let members = module.iter().flat_map(|it| self.directory.members(it)).map(|(_, at)| *at);
             let own = members.filter(|holder| open.contains(holder)).collect_vec();
@@ -102,10 +106,15 @@ impl Tracer<'_, '_> {
         self.linked.keys().for_each(|(constant, _)| *spare.entry(*constant).or_default() -= 1);
         let open = self.open_holders();
         for (at, site) in self.wiring.sites.iter().enumerate().filter(|_| !open.is_empty()) {
-            let is_weight = self.constant(site.constant).role == Role::Required || self.matcher.is_linked(self.side, site.constant);
+            let is_weight =
+                self.constant(site.constant).role == Role::Required || self.matcher.is_linked(self.side, site.constant);
             let members = site.module.iter().flat_map(|module| self.directory.members(module)).map(|(_, at)| *at);
             let mut candidates = match &site.module {
-                Some(_) if self.conventional(site).is_empty() && self.stored(site).is_some_and(|it| it.elements() > 1) => members.collect(),
+                Some(_)
+                    if self.conventional(site).is_empty() && self.stored(site).is_some_and(|it| it.elements() > 1) =>
+                {
+                    members.collect()
+                }
                 None if is_weight && site.alias.is_none_or(|_| self.is_anonymous(site)) => open.clone(),
                 _ => continue,
             };
@@ -121,10 +130,13 @@ impl Tracer<'_, '_> {
     pub fn excuse_zero_biases(&mut self) -> Result<()> {
         let side = self.side.other();
         let slots = &self.matcher.slots[side];
-        let paired: foldhash::HashSet<_> = (0..slots.len()).filter(|&at| self.is_spoken_for(at)).map(|at| slots[at].name).collect();
+        let paired: foldhash::HashSet<_> =
+            (0..slots.len()).filter(|&at| self.is_spoken_for(at)).map(|at| slots[at].name).collect();
         let is_bias = |at: &usize| matches!(split(slots[*at].name), (module, "bias") if paired.contains(&*join(module, "weight")));
-        let biases = self.open_holders().into_iter().filter(is_bias).filter_map(|at| Some((at, self.held(at)?))).collect_vec();
-        let surveys = biases.iter().map(|&(_, tensor)| Survey { tensor, moments: false, checksum: false }).collect_vec();
+        let biases =
+            self.open_holders().into_iter().filter(is_bias).filter_map(|at| Some((at, self.held(at)?))).collect_vec();
+        let surveys =
+            biases.iter().map(|&(_, tensor)| Survey { tensor, moments: false, checksum: false }).collect_vec();
         let mut excused = Vec::new();
         for ((at, tensor), profile) in biases.into_iter().zip(self.meter.profiles(&surveys)?) {
             if profile.zeros == tensor.elements() && !self.holder(at).ignored {
@@ -133,7 +145,8 @@ impl Tracer<'_, '_> {
             }
         }
         if !excused.is_empty() {
-            let message = format!("All zeros in the {side}, and so left out of the graph: {}.", names::summary(&excused));
+            let message =
+                format!("All zeros in the {side}, and so left out of the graph: {}.", names::summary(&excused));
             self.matcher.findings.push(super::at_best_equivalent(Finding::note("zero-bias", message)));
         }
         Ok(())

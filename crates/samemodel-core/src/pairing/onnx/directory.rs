@@ -63,7 +63,9 @@ impl Directory {
                     by_site.collect_vec()
                 }
                 Some(_) => vec![slot.name.replace(".weight_bias", ".bias")],
-                None => vec![matcher.aliases.get(&at).filter(|_| side == Side::Source).map_or(slot.name, |it| it).to_owned()],
+                None => vec![
+                    matcher.aliases.get(&at).filter(|_| side == Side::Source).map_or(slot.name, |it| it).to_owned(),
+                ],
             };
             known.extend(dropped.get(&slot.item.name).into_iter().flatten().map(|name| (*name).clone()));
             for name in known.iter().map(|name| canonical(name)) {
@@ -74,7 +76,8 @@ impl Directory {
                         directory.add(&name, at);
                         let translations = matcher.prefix_changes.iter().filter_map(|it| it.translate(side, &name));
                         translations.for_each(|name| directory.add(&name, at));
-                        tails(module).for_each(|tail| directory.tails.entry(tail.into()).or_default().push(module.into()));
+                        tails(module)
+                            .for_each(|tail| directory.tails.entry(tail.into()).or_default().push(module.into()));
                     }
                 }
                 let is_end = may_tie && (ties::is_head(&name) || ties::is_embedding(&name));

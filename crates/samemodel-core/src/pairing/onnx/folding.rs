@@ -44,7 +44,8 @@ struct Fold {
 
 impl<'m> Tracer<'_, 'm> {
     pub fn follow_folds(&mut self) -> Result<()> {
-        let places: HashMap<_, _> = self.matcher.slots[self.side.other()].iter().map(|slot| slot.name).zip(0..).collect();
+        let places: HashMap<_, _> =
+            self.matcher.slots[self.side.other()].iter().map(|slot| slot.name).zip(0..).collect();
         let open = self.open_holders();
         let norms = open.iter().filter_map(|&at| self.norm(at, &places)).collect_vec();
         // Each layer's fold as its values show it, and as the names suggest it.
@@ -73,18 +74,31 @@ impl<'m> Tracer<'_, 'm> {
 
     fn norm(&self, variance: usize, places: &HashMap<&str, usize>) -> Option<Norm<'m>> {
         let (module, "running_var") = split(self.holder(variance).name) else { return None };
-        let [scale, mean, shift] = ["weight", "running_mean", "bias"].map(|key| places.get(&*join(module, key)).copied());
+        let [scale, mean, shift] =
+            ["weight", "running_mean", "bias"].map(|key| places.get(&*join(module, key)).copied());
         let shape = self.held(variance)?.shape();
         let vector = |at: usize| self.held(at).filter(|it| it.shape() == shape && it.dtype.float().is_some()).cloned();
         let optional = |at: Option<usize>| at.map_or(Some(None), |at| vector(at).map(Some));
         let (variances, means) = (vector(variance)?, vector(mean?)?);
-        let vectors = BatchNorm { mean: means, variance: variances, scale: optional(scale)?, shift: optional(shift)?, epsilon: 0.0 };
+        let vectors = BatchNorm {
+            mean: means,
+            variance: variances,
+            scale: optional(scale)?,
+            shift: optional(shift)?,
+            epsilon: 0.0,
+        };
         let holders = [[Some(variance), scale], [mean, shift]].map(|pair| pair.into_iter().flatten().collect());
         Some(Norm { module, holders, vectors })
     }
 
     /// The fold that fits the layer of `at` (or the likeliest, if none does), and the likeliest.
-    fn search(&self, at: usize, norms: &[Norm], open: &[usize], places: &HashMap<&str, usize>) -> Result<Option<(Fold, Fold)>> {
+    fn search(
+        &self,
+        at: usize,
+        norms: &[Norm],
+        open: &[usize],
+        places: &HashMap<&str, usize>,
+    ) -> Result<Option<(Fold, Fold)>> {
         let site = self.site(at);
         let Some(stored) = self.stored(site) else { return Ok(None) };
         let hinted = self.namesake(site).or_else(|| self.conventional(site).first().copied());
@@ -93,15 +107,24 @@ impl<'m> Tracer<'_, 'm> {
         let named = site.module.as_ref().and_then(|module| self.directory.find(module, "running_var").next());
         let mut likeliest = None;
         for weight in hinted.map_or_else(unhinted, |it| vec![it]) {
-            let Some(held) = self.held(weight).filter(|it| it.dtype.float().is_some() && it.shape().len() > 1) else { continue };
+            let Some(held) = self.held(weight).filter(|it| it.dtype.float().is_some() && it.shape().len() > 1) else {
+                continue;
+            };
             let (module, axis) = (split(self.holder(weight).name).0, channel_axis(site));
             let channels = &held.shape()[axis..=axis];
-            let fitting = norms.iter().positions(|norm| norm.vectors.variance.shape() == channels && named.is_none_or(|it| it == norm.holders[0][0]));
-            let nearest = fitting.k_smallest_by_key(NEAREST, |&norm| (Reverse(nearness(module, norms[norm].module)), norm)).collect_vec();
+            let fitting = norms.iter().positions(|norm| {
+                norm.vectors.variance.shape() == channels && named.is_none_or(|it| it == norm.holders[0][0])
+            });
+            let nearest = fitting
+                .k_smallest_by_key(NEAREST, |&norm| (Reverse(nearness(module, norms[norm].module)), norm))
+                .collect_vec();
             if nearest.is_empty() || self.agrees(held.clone(), stored)? {
                 continue;
             }
-            let bias = places.get(&*join(module, "bias")).copied().filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
+            let bias = places
+                .get(&*join(module, "bias"))
+                .copied()
+                .filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
             let first = Fold { site: at, weight, bias, norm: nearest[0], epsilon: None };
             for norm in nearest {
                 let fold = Fold { norm, ..first };
@@ -122,7 +145,9 @@ impl<'m> Tracer<'_, 'm> {
         for epsilon in EPSILONS {
             let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
             let zeros = Tensor::zeros(stored.dtype, bias.0.shape().into());
-            if self.is_within(&bias, stored_bias.unwrap_or(&zeros), u64::MAX)? && self.is_within(&weight, stored, SAMPLED_ROWS)? {
+            if self.is_within(&bias, stored_bias.unwrap_or(&zeros), u64::MAX)?
+                && self.is_within(&weight, stored, SAMPLED_ROWS)?
+            {
                 left.push((epsilon, weight));
             }
         }
@@ -142,7 +167,12 @@ impl<'m> Tracer<'_, 'm> {
         region.extent[0] = region.extent[0].min(rows);
         let slack = adjustment.slack_in(made, stored.dtype).window(&region);
         let tolerance = self.tolerance.or_a_cast();
-        let comparison = Comparison { expected: &made.window(&region), actual: &stored.window(&region), slack: Some(&slack), tolerance };
+        let comparison = Comparison {
+            expected: &made.window(&region),
+            actual: &stored.window(&region),
+            slack: Some(&slack),
+            tolerance,
+        };
         Ok(self.meter.differences(&[comparison])?.iter().all(|it| it.failing(tolerance).count == 0))
     }
 
@@ -184,7 +214,8 @@ fn channel_axis(site: &Site) -> usize {
 /// Greater for a BatchNorm that more likely follows `layer`: `a.bn2` after `a.conv2`, and `a.4` after `a.3`.
 fn nearness(layer: &str, norm: &str) -> (usize, bool, Reverse<u64>, usize) {
     let shared = layer.split('.').zip(norm.split('.')).take_while(|(a, b)| a == b).count();
-    let number = |name: &str| names::number_spans(name).last().and_then(|span| name[span].parse::<u64>().ok()).unwrap_or(0);
+    let number =
+        |name: &str| names::number_spans(name).last().and_then(|span| name[span].parse::<u64>().ok()).unwrap_or(0);
     let letters = layer.bytes().zip(norm.bytes()).take_while(|(a, b)| a == b).count();
     (shared, number(norm) >= number(layer), Reverse(number(norm).abs_diff(number(layer))), letters)
 }

@@ -17,7 +17,8 @@ impl<'m> Tracer<'_, 'm> {
     pub fn module(&self, site: &Site) -> Option<String> {
         let by_bias = || {
             let bias = self.site(site.bias?);
-            let is_its_own = bias.alias.is_some() || self.wiring.sites_of(bias.constant).filter(|it| it.alias.is_none()).count() == 1;
+            let is_its_own = bias.alias.is_some()
+                || self.wiring.sites_of(bias.constant).filter(|it| it.alias.is_none()).count() == 1;
             let (module, key) = split(bias.alias.unwrap_or(self.constant(bias.constant).name));
             (is_its_own && key == "bias").then(|| module.to_owned())
         };
@@ -70,7 +71,11 @@ impl<'m> Tracer<'_, 'm> {
         let layout = self.layout(site, holder)?;
         let is_new = !self.linked.contains_key(&(site.constant, holder));
         let are_both_paired = self.is_spoken_for(holder) && self.matcher.is_linked(self.side, site.constant);
-        if is_new && are_both_paired && site.factor().1 == 1.0 && self.agrees(layout.apply(held, stored.shape()), stored)? {
+        if is_new
+            && are_both_paired
+            && site.factor().1 == 1.0
+            && self.agrees(layout.apply(held, stored.shape()), stored)?
+        {
             self.is_traced[at] = true;
             return Ok(());
         }
@@ -95,7 +100,9 @@ impl<'m> Tracer<'_, 'm> {
         let site = self.site(at);
         for &holder in holders.iter().filter(|&&holder| self.fits(site, holder)).collect_vec() {
             let Some((stored, held)) = self.stored(site).zip(self.held(holder)) else { continue };
-            if self.agrees(Layout::Kept.apply(held, stored.shape()), stored)? || self.agrees(held.transposed(), stored)? {
+            if self.agrees(Layout::Kept.apply(held, stored.shape()), stored)?
+                || self.agrees(held.transposed(), stored)?
+            {
                 return self.claim(at, holder).map(|()| true);
             }
         }
@@ -126,13 +133,15 @@ impl<'m> Tracer<'_, 'm> {
                 shape.get(usize::from(is_turned(at))).copied().filter(|_| shape.len() == held.shape().len())
             };
             let parts = sites.iter().filter_map(|&at| Some((at, rows(at)?, is_turned(at)))).collect_vec();
-            if held.shape().first().copied() != parts.iter().try_fold(0u64, |sum, (_, rows, _)| sum.checked_add(*rows)) {
+            if held.shape().first().copied() != parts.iter().try_fold(0u64, |sum, (_, rows, _)| sum.checked_add(*rows))
+            {
                 continue;
             }
             let (mut start, is_split) = (0, parts.len() > 1);
             for (at, rows, is_turned) in parts {
                 let part = held.slice(0, start, rows);
-                let via = is_split.then_some(Step::Split).into_iter().chain(is_turned.then_some(Step::Transpose)).collect();
+                let via =
+                    is_split.then_some(Step::Split).into_iter().chain(is_turned.then_some(Step::Transpose)).collect();
                 let tensor = if is_turned { part.transposed() } else { part };
                 let pair = (self.site(at).constant, holder);
                 // Equal parts may be merged into one constant, and each of them must be compared.

@@ -20,7 +20,8 @@ impl Layout {
     pub fn apply(self, tensor: &Tensor, shape: &[u64]) -> Tensor {
         let tensor = if self == Self::Transposed { tensor.transposed() } else { tensor.clone() };
         let mut lengths = squeezed(tensor.shape()).into_iter();
-        let like: Dims = shape.iter().map(|&length| if length == 1 { 1 } else { lengths.next().unwrap_or(1) }).collect();
+        let like: Dims =
+            shape.iter().map(|&length| if length == 1 { 1 } else { lengths.next().unwrap_or(1) }).collect();
         tensor.with_unit_axes(&like).unwrap_or(tensor)
     }
 }
@@ -51,7 +52,8 @@ impl Conventions {
     }
 
     fn has_outputs_first(&self, module: &str, is_square: bool) -> Option<bool> {
-        let mut known = ancestors(module).take(if is_square { 3 } else { 1 }).filter_map(|it| self.outputs_first.get(it));
+        let mut known =
+            ancestors(module).take(if is_square { 3 } else { 1 }).filter_map(|it| self.outputs_first.get(it));
         known.next().copied().unwrap_or(is_square.then_some(true))
     }
 }
@@ -68,7 +70,9 @@ impl Tracer<'_, '_> {
     /// How `holder` must be stored for `site` to compute what the model does. Values decide only if nothing else can.
     pub fn layout(&self, site: &Site, holder: usize) -> Result<Layout> {
         let matrices = self.stored(site).zip(self.held(holder)).filter(|(_, held)| held.shape().len() == 2);
-        let Some((stored, held)) = matrices.filter(|(stored, _)| stored.shape().len() == 2) else { return Ok(Layout::Kept) };
+        let Some((stored, held)) = matrices.filter(|(stored, _)| stored.shape().len() == 2) else {
+            return Ok(Layout::Kept);
+        };
         let when = |is_transposed| if is_transposed { Layout::Transposed } else { Layout::Kept };
         let reads = site.reads_outputs_first();
         if let Some((reads, holds)) = reads.zip(self.holds_outputs_first(site, holder, held)) {

@@ -67,12 +67,20 @@ pub fn of(graphs: [&Graph; 2], meter: &Meter) -> Result<Likeness> {
         outline
     });
     let pairs = || ours.nodes.iter().zip(&theirs.nodes);
-    let opsets = graphs.map(|graph| graph.opsets.iter().sorted().map(|(domain, it)| format!("{domain} {it}").trim().to_owned()).join(", "));
-    let is_one_export = ours.nodes.len() == theirs.nodes.len() && opsets[0] == opsets[1] && pairs().all(|(a, b)| a.outputs == b.outputs && a.name == b.name);
+    let opsets = graphs.map(|graph| {
+        graph.opsets.iter().sorted().map(|(domain, it)| format!("{domain} {it}").trim().to_owned()).join(", ")
+    });
+    let is_one_export = ours.nodes.len() == theirs.nodes.len()
+        && opsets[0] == opsets[1]
+        && pairs().all(|(a, b)| a.outputs == b.outputs && a.name == b.name);
     if ours.reads != theirs.reads {
         let rewired = pairs().find(|(a, b)| is_one_export && a.inputs != b.inputs);
         return Ok(match rewired {
-            Some((a, b)) => Likeness::Edited(format!("{a} reads {} in the source, and {} in the export", a.inputs.join(", "), b.inputs.join(", "))),
+            Some((a, b)) => Likeness::Edited(format!(
+                "{a} reads {} in the source, and {} in the export",
+                a.inputs.join(", "),
+                b.inputs.join(", ")
+            )),
             None => Likeness::Unlike(census([&ours.nodes, &theirs.nodes])),
         });
     }
@@ -84,10 +92,13 @@ pub fn of(graphs: [&Graph; 2], meter: &Meter) -> Result<Likeness> {
         return Ok(if is_one_export { Likeness::Edited } else { Likeness::Unlike }(names::first_few(&changes)));
     }
     let ends = graphs.map(|graph| graph.required_inputs().chain(&graph.outputs).join("; "));
-    let functions = graphs.map(|graph| graph.functions.iter().map(|(domain, body)| format!("{domain}.{}", body.name)).join(", "));
+    let functions =
+        graphs.map(|graph| graph.functions.iter().map(|(domain, body)| format!("{domain}.{}", body.name)).join(", "));
     let declarations = [("opsets", opsets), ("inputs and outputs", ends), ("functions", functions)];
     Ok(match declarations.into_iter().find(|(_, [source, export])| source != export) {
-        Some((what, [source, export])) => Likeness::Redeclared(format!("the {what} are {source} in the source, and {export} in the export")),
+        Some((what, [source, export])) => {
+            Likeness::Redeclared(format!("the {what} are {source} in the source, and {export} in the export"))
+        }
         None => Likeness::Same,
     })
 }
@@ -136,7 +147,9 @@ fn is_same(ours: &Attribute, theirs: &Attribute, meter: &Meter) -> Result<bool> 
         let mut claims = Vec::new();
         for pair in ours.iter().zip(theirs) {
             match pair {
-                (Value::Tensor(a), Value::Tensor(b)) if a.dtype == b.dtype => claims.push(Claim::agrees(a.clone(), b.clone(), Tolerance::default())),
+                (Value::Tensor(a), Value::Tensor(b)) if a.dtype == b.dtype => {
+                    claims.push(Claim::agrees(a.clone(), b.clone(), Tolerance::default()))
+                }
                 (Value::Plain(a), Value::Plain(b)) if a == b => {}
                 _ => return Ok(false),
             }

@@ -36,7 +36,8 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
         let graph = models[side].graph.as_deref()?;
         Some(Wiring::of(models[side], graph, &matcher.slots[side].iter().map(|slot| slot.item).collect_vec()))
     });
-    let Some((side, wiring)) = Side::BOTH.into_iter().rev().find_map(|side| Some((side, wirings[side].as_ref()?))) else {
+    let Some((side, wiring)) = Side::BOTH.into_iter().rev().find_map(|side| Some((side, wirings[side].as_ref()?)))
+    else {
         return Ok(());
     };
     let other_wiring = wirings[side.other()].as_ref();
@@ -50,7 +51,8 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
         }
         matcher.findings.push(of_graphs(likeness, policy));
     } else {
-        let message = "Equal weights do not prove that the graph computes the same. Run `samemodel parity` to compare outputs.";
+        let message =
+            "Equal weights do not prove that the graph computes the same. Run `samemodel parity` to compare outputs.";
         matcher.findings.push(Finding::note("graph", message));
     }
     for side in Side::BOTH {
@@ -105,7 +107,10 @@ fn of_graphs(likeness: Likeness, policy: &Policy) -> Finding {
         }
         Likeness::Edited(how) | Likeness::Redeclared(how) | Likeness::Unlike(how) => {
             let finding = if policy.weights_only { Finding::note } else { Finding::warning };
-            at_best_equivalent(finding("graph", format!("The graphs differ: {how}. Equal weights do not prove them the same. {parity}.")))
+            at_best_equivalent(finding(
+                "graph",
+                format!("The graphs differ: {how}. Equal weights do not prove them the same. {parity}."),
+            ))
         }
     }
 }
@@ -144,10 +149,12 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
             name.is_some_and(|name| policy.ignore.iter().any(|pattern| glob::matches(pattern, &name)))
         };
         let constant = &wiring.constants[at];
-        matcher.slots[side][at].ignored |= constant.is_anonymous && !constant.sites.is_empty() && wiring.sites_of(at).all(is_ignored);
+        matcher.slots[side][at].ignored |=
+            constant.is_anonymous && !constant.sites.is_empty() && wiring.sites_of(at).all(is_ignored);
     }
     if !transient.is_empty() {
-        let message = format!("Not counted, since no state dict holds them: the {side}'s {}.", names::summary(&transient));
+        let message =
+            format!("Not counted, since no state dict holds them: the {side}'s {}.", names::summary(&transient));
         matcher.findings.push(Finding::note("not-state", message));
     }
     Ok(())
@@ -156,10 +163,20 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
 fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, matcher: &Matcher) -> Option<Finding> {
     let is_unread = |link: &&Link| {
         let at = [link.sources[0], link.export];
-        !wiring.constants[at[side]].is_read && other_wiring.is_none_or(|other| other.constants[at[side.other()]].is_read)
+        !wiring.constants[at[side]].is_read
+            && other_wiring.is_none_or(|other| other.constants[at[side.other()]].is_read)
     };
-    let slots = matcher.links.iter().filter(is_unread).map(|link| &matcher.slots[side][[link.sources[0], link.export][side]]);
-    let unread = slots.filter(|slot| !slot.ignored && !slot.name.ends_with("num_batches_tracked")).map(|slot| slot.name).collect_vec();
-    let message = || format!("The {side} stores {}, but no node of its graph reads that. Was a layer lost?", names::summary(&unread));
-    (!unread.is_empty()).then(|| Finding::warning("unused-weight", message()))
+    let slots =
+        matcher.links.iter().filter(is_unread).map(|link| &matcher.slots[side][[link.sources[0], link.export][side]]);
+    let unread = slots
+        .filter(|slot| !slot.ignored && !slot.name.ends_with("num_batches_tracked"))
+        .map(|slot| slot.name)
+        .collect_vec();
+    let message = || {
+        format!(
+            "The {side} stores {}, but no node of its graph reads that. If a layer was removed on purpose, name it with --ignore.",
+            names::summary(&unread)
+        )
+    };
+    (!unread.is_empty()).then(|| Finding::different("unused-weight", message()))
 }

@@ -41,7 +41,8 @@ impl Tracer<'_, '_> {
             let mut layer = first.and_then(|first| {
                 // A module's layers are its nodes in order, again for each call.
                 let module = split(self.holder(first).name).0;
-                let (count, earlier) = (layers.iter().filter(|(it, _)| *it == module).count(), calls.entry(module).or_default());
+                let (count, earlier) =
+                    (layers.iter().filter(|(it, _)| *it == module).count(), calls.entry(module).or_default());
                 *earlier += 1;
                 Some((module, (*earlier - 1).checked_rem(count)?))
             });
@@ -64,7 +65,12 @@ impl Tracer<'_, '_> {
         Ok(())
     }
 
-    fn repacked(&self, site: &Site, (module, layer): (&str, usize), places: &HashMap<&str, usize>) -> Option<Derivation> {
+    fn repacked(
+        &self,
+        site: &Site,
+        (module, layer): (&str, usize),
+        places: &HashMap<&str, usize>,
+    ) -> Option<Derivation> {
         let (gates, mut holders, mut directions) = (gates(site)?, Vec::new(), Vec::new());
         let count = *self.stored(site)?.shape().first()?;
         for direction in ["", "_reverse"].into_iter().take(count as usize) {

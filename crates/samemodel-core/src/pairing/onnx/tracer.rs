@@ -67,7 +67,19 @@ impl<'a, 'm> Tracer<'a, 'm> {
             }
         }
         let conventions = Conventions::of(&matcher.slots[side.other()]);
-        Self { matcher, side, wiring, other_wiring, directory, conventions, meter, tolerance, namesakes, is_traced, linked }
+        Self {
+            matcher,
+            side,
+            wiring,
+            other_wiring,
+            directory,
+            conventions,
+            meter,
+            tolerance,
+            namesakes,
+            is_traced,
+            linked,
+        }
     }
 
     pub fn site(&self, at: usize) -> &'a Site<'m> {
@@ -149,11 +161,18 @@ impl<'a, 'm> Tracer<'a, 'm> {
     }
 
     /// Makes or replaces a link. There may be several holders only if the graph is the export.
-    pub fn put(&mut self, at: usize, holders: &[usize], mut via: Vec<Step>, expected: std::result::Result<Expected<'m>, String>) {
+    pub fn put(
+        &mut self,
+        at: usize,
+        holders: &[usize],
+        mut via: Vec<Step>,
+        expected: std::result::Result<Expected<'m>, String>,
+    ) {
         let (site, first) = (self.site(at), holders[0]);
         self.is_traced[at] = true;
         let expected = self.scaled_otherwise(site, first).map_or(expected, Err);
-        let is_plain = holders.len() == 1 && !matches!(expected, Ok(Expected::Reversed(_))) && !via.contains(&Step::Split);
+        let is_plain =
+            holders.len() == 1 && !matches!(expected, Ok(Expected::Reversed(_))) && !via.contains(&Step::Split);
         let earlier = self.linked.get(&(site.constant, first)).copied();
         match earlier.map(|link| &self.matcher.links[link]) {
             Some(link) if link.expected.is_err() => return,

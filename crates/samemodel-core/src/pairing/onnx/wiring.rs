@@ -59,7 +59,8 @@ struct Walk<'m, 'a> {
 impl<'m> Wiring<'m> {
     /// `items` are some of the model's.
     pub fn of(model: &'m Model, graph: &'m Graph, items: &[&'m Item]) -> Self {
-        let wanted: HashMap<_, _> = items.iter().enumerate().map(|(at, &item)| (std::ptr::from_ref(item), at)).collect();
+        let wanted: HashMap<_, _> =
+            items.iter().enumerate().map(|(at, &item)| (std::ptr::from_ref(item), at)).collect();
         let places = model.items.iter().map(|item| wanted.get(&std::ptr::from_ref(item)).copied()).collect_vec();
         let constants = vec![Constant::default(); items.len()];
         let wiring = Self { constants, sites: Vec::new(), is_from_torch: graph.producer == "pytorch" };
@@ -74,7 +75,8 @@ impl<'m> Wiring<'m> {
 
     /// The site of another input of the node of `site`.
     pub fn beside(&self, site: usize, input: usize) -> Option<usize> {
-        let of_the_node = (site..self.sites.len()).take_while(|&at| std::ptr::eq(self.sites[at].node, self.sites[site].node));
+        let of_the_node =
+            (site..self.sites.len()).take_while(|&at| std::ptr::eq(self.sites[at].node, self.sites[site].node));
         of_the_node.into_iter().find(|&at| self.sites[at].input == input)
     }
 }
@@ -123,7 +125,9 @@ impl<'m> Walk<'m, '_> {
             let at = sites.len();
             if node.is("MatMul") {
                 products.insert(output, at);
-            } else if let Some(&weight) = node.inputs.iter().find_map(|it| products.get(&**it).filter(|_| node.is("Add"))) {
+            } else if let Some(&weight) =
+                node.inputs.iter().find_map(|it| products.get(&**it).filter(|_| node.is("Add")))
+            {
                 sites[weight].bias.get_or_insert(at);
             }
             sites.push(Site { node, input, constant, alias, is_turned, module: module_of(node), bias: None });
@@ -165,7 +169,8 @@ fn module_of(node: &Node) -> Option<String> {
         return Some(module.to_owned());
     }
     let (path, _) = node.name.strip_prefix('/').map(|name| name.rsplit_once('/').unwrap_or_default())?;
-    let repeats = |outer, inner| if crate::names::below(inner, outer).is_some() { Ok(inner) } else { Err((outer, inner)) };
+    let repeats =
+        |outer, inner| if crate::names::below(inner, outer).is_some() { Ok(inner) } else { Err((outer, inner)) };
     Some(path.split('/').coalesce(repeats).join("."))
 }
 
@@ -196,7 +201,9 @@ impl Site<'_> {
         match (&*self.node.op, self.input) {
             ("MatMul" | "Mul", _) | ("Gather", 0) | ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1) => Some("weight"),
             ("Add", _) | ("Gemm" | "Conv" | "ConvTranspose", 2) => Some("bias"),
-            (_, 1..) if is_normalisation => ["weight", "bias", "running_mean", "running_var"].get(self.input - 1).copied(),
+            (_, 1..) if is_normalisation => {
+                ["weight", "bias", "running_mean", "running_var"].get(self.input - 1).copied()
+            }
             _ => None,
         }
     }
@@ -212,7 +219,9 @@ impl Site<'_> {
     pub fn factor(&self) -> (&'static str, f32) {
         let name = if self.input == 2 { "beta" } else { "alpha" };
         match self.node.attribute(name) {
-            Some(Attribute::Float(factor)) if self.node.op.ends_with("Gemm") || self.node.op == "FusedMatMul" => (name, *factor),
+            Some(Attribute::Float(factor)) if self.node.op.ends_with("Gemm") || self.node.op == "FusedMatMul" => {
+                (name, *factor)
+            }
             _ => (name, 1.0),
         }
     }
