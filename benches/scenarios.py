@@ -14,11 +14,13 @@ class Scenario:
     """The target for its peak memory."""
     against: str | None = None
     has_baselines: bool = False
+    side_files: tuple[str, ...] = ()
 
     @property
     def models(self) -> list[str]:
         """The files that the floor reads. Each is named after the workload that writes it."""
-        return [word for word in self.line.split() if word.endswith((".pt", ".safetensors"))]
+        files = [word for word in self.line.split() if word.endswith((".pt", ".safetensors", ".onnx"))]
+        return files + list(self.side_files)
 
     @property
     def exit_code(self) -> int:
@@ -38,4 +40,8 @@ SCENARIOS = {
     "huge": Scenario("compare huge.pt huge.safetensors", "identical", 1.15),
     "strided": Scenario("compare strided.pt strided.safetensors", "identical"),
     "deflated": Scenario("compare deflated.pt deflated.safetensors", "identical"),
+    "onnx": Scenario("compare graph.safetensors graph.onnx", "equivalent", 4, 256),
+    "onnx-external": Scenario(
+        "compare external.safetensors external.onnx", "equivalent", 4, 256, side_files=("external.data",)
+    ),
 }

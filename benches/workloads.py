@@ -1,4 +1,4 @@
-"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 22 GB."""
+"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 29 GB."""
 
 import shutil
 import sys
@@ -7,7 +7,9 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+import onnx
 import torch
+from onnx import TensorProto, helper
 from safetensors.torch import save_file
 
 State = dict[str, torch.Tensor]
@@ -110,8 +112,46 @@ def deflated(stem: Path, folder: Path) -> None:
                     shutil.copyfileobj(record, copy)
 
 
+def write_graph(stem: Path, state: State, is_external: bool) -> None:
+    """As tracing exports a decoder: each Linear weight is transposed, and known only by its node's scope."""
+    save_file(state, stem.with_suffix(".safetensors"))
+    nodes, initializers, value = [], [], "ids"
+    for number, (name, weight) in enumerate(state.items()):
+        module = name.removesuffix(".weight")
+        op = "Gather" if module == "embed" else "MatMul" if weight.dim() == 2 else "Mul"
+        if op == "MatMul":
+            name, weight = f"onnx::MatMul_{number}", weight.t().contiguous()
+        tensor = TensorProto(name=name, dims=weight.shape, data_type=TensorProto.FLOAT)
+        if is_external:
+            with stem.with_suffix(".data").open("ab") as side:
+                place = {"location": Path(side.name).name, "offset": side.tell(), "length": weight.nbytes}
+                side.write(weight.numpy().data)
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.extend(onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items())
+        else:
+            tensor.raw_data = weight.numpy().tobytes()
+        initializers.append(tensor)
+        inputs, value = [name, value] if op == "Gather" else [value, name], f"value_{number}"
+        nodes.append(helper.make_node(op, inputs, [value], f"/{module}/{op}"))
+    ids = helper.make_tensor_value_info("ids", TensorProto.INT64, ["length"])
+    result = helper.make_tensor_value_info(value, TensorProto.FLOAT, ["length", WIDTH])
+    model = helper.make_model(helper.make_graph(nodes, "decoder", [ids], [result], initializers))
+    stem.with_suffix(".onnx").write_bytes(model.SerializeToString())
+
+
+def graph(stem: Path, folder: Path) -> None:
+    """0.7 GB of weights inside an ONNX file."""
+    write_graph(stem, decoder(2, 32000, torch.float32), is_external=False)
+
+
+def external(stem: Path, folder: Path) -> None:
+    """2.5 GB of weights beside an ONNX file."""
+    write_graph(stem, decoder(9, 32000, torch.float32), is_external=True)
+
+
 WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
-    recipe.__name__: recipe for recipe in (exact, cast, drift, many, ported, renamed, huge, strided, deflated)
+    recipe.__name__: recipe
+    for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated)
 }
 
 

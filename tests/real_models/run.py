@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import exports
 import prepare
 from prepare import GPT2, T5, published
 
@@ -129,8 +130,28 @@ def saved_again(trial: Trial) -> Iterator[Observation]:
         yield repo, (report["passed"], alarms(report, "error", "warning")), (True, [])
 
 
+def onnx_weights(trial: Trial) -> Iterator[Observation]:
+    for repo in exports.STEMS:
+        for exporter in exports.EXPORTERS:
+            path = exports.export(trial.work, repo, exporter)
+            masks = ("--ignore", "transformer.h.*.attn.bias") if repo == exports.DISTILGPT2 else ()
+            report = trial.report("compare", published(repo), path, *masks)
+            yield path.name, (report["verdict"], alarms(report, "error", "warning")), ("equivalent", [])
+            report = trial.report("check", path)
+            yield f"check {path.name}", (report["verdict"], alarms(report, "error", "warning")), ("sound", [])
+
+
+def onnx_on_the_hub(trial: Trial) -> Iterator[Observation]:
+    pair = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+    report = trial.report("compare", *pair, "--ignore", "pooler.*")
+    yield "verdict", report["verdict"], "equivalent"
+    yield "compared", report["counts"]["compared"], 102
+    yield "transposed", sum("transpose" in entry["via"] for entry in report["entries"]), 36
+
+
 CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
-    check.__name__.replace("_", "-"): check for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again)
+    check.__name__.replace("_", "-"): check
+    for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub)
 }
 
 

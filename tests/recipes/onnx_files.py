@@ -90,7 +90,9 @@ def other_places():
         return numpy_helper.from_array(state[f"{name}.weight"].numpy(), f"{name}.weight")
 
     def branch(name):
-        return helper.make_graph([make_node("Sub", ["s", f"{name}.weight"], [name])], name, [], [value(name)], [tensor(name)])
+        return helper.make_graph(
+            [make_node("Sub", ["s", f"{name}.weight"], [name])], name, [], [value(name)], [tensor(name)]
+        )
 
     steps = [
         make_node("Constant", [], ["node.weight"], value=tensor("node")),

@@ -27,7 +27,7 @@ pub fn examine(graph: &Graph) -> Vec<Finding> {
     check.ends(graph);
     for body in std::iter::once(graph).chain(graph.functions.iter().map(|(_, body)| body)) {
         check.opsets = body.opsets.iter().map(|(domain, version)| (&**domain, Some(*version))).collect();
-        check.opsets.extend((graph.ir_version < 3).then_some(("", Some(1))));
+        check.opsets.extend((graph.ir_version < 3 && body.opset("").is_none()).then_some(("", Some(1))));
         for (domain, version) in &mut check.opsets {
             let is_too_new =
                 |version: &mut i64| operators::newest_opset(domain).is_some_and(|newest| *version > newest);

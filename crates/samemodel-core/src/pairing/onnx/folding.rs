@@ -18,7 +18,8 @@ use crate::report::{Finding, Step};
 const EPSILONS: [f64; 9] = [1e-5, 1e-3, 1e-4, 1.001e-5, 2e-5, 1e-6, 1e-2, 1e-7, 1e-8];
 /// How many BatchNorms, by nearness of their names, are tried for one layer.
 const NEAREST: usize = 8;
-const SAMPLED_ROWS: u64 = 4;
+/// How many values of each channel choose epsilon.
+const SAMPLED: u64 = 4;
 
 pub fn may_be_folded(site: &Site) -> bool {
     ["Conv", "ConvTranspose", "Gemm"].iter().any(|op| site.node.is(op))
@@ -137,42 +138,34 @@ impl<'m> Tracer<'_, 'm> {
         Ok(likeliest)
     }
 
-    /// The bias and a few rows rule most values out. The whole weight is read only to choose among the rest.
+    /// Chosen on the bias and a few values of every channel. The link then compares all of the weight.
     fn fitting_epsilon(&self, fold: Fold, norm: &Norm) -> Result<Option<f64>> {
-        let Some(stored) = self.stored(self.site(fold.site)) else { return Ok(None) };
+        let site = self.site(fold.site);
+        let Some(stored) = self.stored(site) else { return Ok(None) };
         let stored_bias = self.wiring.beside(fold.site, 2).and_then(|at| self.stored(self.site(at)));
-        let mut left = Vec::new();
+        let axis = usize::from(site.reads_outputs_first() == Some(false)).max(channel_axis(site));
         for epsilon in EPSILONS {
             let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
             let zeros = Tensor::zeros(stored.dtype, bias.0.shape().into());
-            if self.is_within(&bias, stored_bias.unwrap_or(&zeros), u64::MAX)?
-                && self.is_within(&weight, stored, SAMPLED_ROWS)?
-            {
-                left.push((epsilon, weight));
+            if self.is_near(&bias, stored_bias.unwrap_or(&zeros), 0)? && self.is_near(&weight, stored, axis)? {
+                return Ok(Some(epsilon));
             }
         }
-        for (epsilon, weight) in left.iter().filter(|_| left.len() > 1) {
-            if self.is_within(weight, stored, u64::MAX)? {
-                return Ok(Some(*epsilon));
-            }
-        }
-        Ok(left.first().map(|(epsilon, _)| *epsilon))
+        Ok(None)
     }
 
-    fn is_within(&self, (made, adjustment): &(Tensor, Adjustment), stored: &Tensor, rows: u64) -> Result<bool> {
+    fn is_near(&self, (made, adjustment): &(Tensor, Adjustment), stored: &Tensor, channels: usize) -> Result<bool> {
         if made.shape() != stored.shape() || stored.dtype.float().is_none() {
             return Ok(false);
         }
         let mut region = Region::whole(made.shape());
-        region.extent[0] = region.extent[0].min(rows);
-        let slack = adjustment.slack_in(made, stored.dtype).window(&region);
+        for (axis, length) in region.extent.iter_mut().enumerate().filter(|(axis, _)| *axis != channels) {
+            *length = (*length).min(if axis < 2 { SAMPLED } else { 1 });
+        }
+        let [expected, actual, slack] =
+            [made, stored, &adjustment.slack_in(made, stored.dtype)].map(|tensor| tensor.window(&region));
         let tolerance = self.tolerance.or_a_cast();
-        let comparison = Comparison {
-            expected: &made.window(&region),
-            actual: &stored.window(&region),
-            slack: Some(&slack),
-            tolerance,
-        };
+        let comparison = Comparison { expected: &expected, actual: &actual, slack: Some(&slack), tolerance };
         Ok(self.meter.differences(&[comparison])?.iter().all(|it| it.failing(tolerance).count == 0))
     }
 
