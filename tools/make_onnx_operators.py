@@ -1,8 +1,8 @@
 """Records the operators that the installed onnx package defines.
 
 After a line with the newest IR version, each line is one version of one operator: its domain, name and first opset, the
-least and most inputs and outputs, and its attributes with their types. A `!` marks one that is required. An operator that
-was withdrawn has only the first three fields.
+least and most inputs and outputs, and its attributes with their types. A `!` marks one that is required. An operator
+that was withdrawn has only the first three fields.
 """
 
 from pathlib import Path

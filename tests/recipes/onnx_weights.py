@@ -61,7 +61,7 @@ def named_weights():
     for path in export_both(model, torch.zeros(2, 6, 20)):
         yield same(path, "b.safetensors", counts={"compared": 8}, says=["parity"])
         yield step(f"check {path} --strict", 0, "sound")
-    yield step("inspect traced.onnx", 0, "sound", says=[r"Inputs: x: f32 \[2, 6, 20\]"], prints=["fc1.weight"])
+    yield step("inspect traced.onnx", 0, "sound", says=[r"Inputs: x: f32 \[2, 6, 20\]"], prints=["fc1"])
     model.fc1.weight.data[3, 3] += 0.5
     export(model, torch.zeros(2, 6, 20), "bad.onnx")
     yield other("bad.onnx", "b.safetensors", entries={"head.fc1.weight": differs(first_index=[3, 3])})

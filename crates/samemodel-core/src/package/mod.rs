@@ -77,7 +77,9 @@ impl Package {
     fn of_layout(layout: Layout, meter: &Meter) -> Result<Self> {
         let mut whole = Self { findings: layout.findings(), ..Self::default() };
         for component in &layout.components {
-            whole.absorb(&component.prefix, Self::of_component(&component.folder, &component.chosen, meter)?);
+            let part = Self::of_component(&component.folder, &component.chosen, meter)?;
+            // A graph is a whole model, even in a subfolder such as `onnx`.
+            whole.absorb(if part.model.graph.is_some() { "" } else { &component.prefix }, part);
         }
         whole.refuse_repeats(&[], meter)?;
         Ok(Self { layout: Some(layout), ..whole })

@@ -44,6 +44,8 @@ pub enum Step {
     Split,
     /// It joins several source tensors.
     Concat,
+    /// Rows were put in the order that the format calls for.
+    Permute,
 
     /// A normalisation was folded in.
     Fold,

@@ -8,7 +8,7 @@ use crate::names;
 use crate::package::WeightSet;
 
 impl Layout {
-    /// Chooses `model.onnx`, its variant, or the only graph there is. A model has one graph, and its names no prefix.
+    /// Chooses `model.onnx`, its variant, or the only graph there is.
     pub(super) fn choose_graph(&mut self, variant: Option<&str>) -> Result<()> {
         let mut graphs = Vec::new();
         for (at, component) in self.components.iter().enumerate() {
@@ -31,8 +31,7 @@ impl Layout {
             }
         };
         self.elsewhere.extend(graphs.iter().filter(|(place, set)| (*place, set) != (at, &chosen)).map(path));
-        let component = &mut self.components[at];
-        (component.prefix, component.chosen) = (String::new(), vec![chosen]);
+        self.components[at].chosen = vec![chosen];
         Ok(())
     }
 }

@@ -176,7 +176,7 @@ impl<'m> Tracer<'_, 'm> {
         let zeros = Tensor::zeros(weight.dtype, norm.mean.shape().into());
         let bias = norm.fold_bias(fold.bias.and_then(|at| self.held(at)).unwrap_or(&zeros));
         Some(match site.reads_outputs_first() {
-            Some(false) => [norm.fold_weight(&weight.transposed(), weight.shape().len() - 1), bias],
+            Some(false) if weight.shape().len() == 2 => [norm.fold_weight(&weight.transposed(), 1), bias],
             _ => [norm.fold_weight(weight, channel_axis(site)), bias],
         })
     }

@@ -178,5 +178,8 @@ fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, ma
             names::summary(&unread)
         )
     };
-    (!unread.is_empty()).then(|| Finding::different("unused-weight", message()))
+    // A graph that reads none of its weights is only a container for them.
+    let reads_some = matcher.links.iter().any(|link| !is_unread(&link));
+    let finding = if reads_some { Finding::different } else { Finding::warning };
+    (!unread.is_empty()).then(|| finding("unused-weight", message()))
 }
