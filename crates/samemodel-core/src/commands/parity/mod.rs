@@ -1,0 +1,116 @@
+//! Does the ONNX model compute the same outputs?
+
+mod divergence;
+mod outputs;
+mod recording;
+mod sweep;
+mod trial;
+
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use smart_default::SmartDefault;
+
+use super::comparer::Comparer;
+use super::{CompareOptions, Requirement};
+use crate::fault::{Fault, Result};
+use crate::package::{Package, Selection};
+use crate::progress::Progress;
+use crate::report::{Report, Verdict};
+use crate::runtime::{self, Engine, Program};
+use trial::Trial;
+
+/// The options of [`parity`], named after the command's flags.
+#[derive(Clone, Debug, SmartDefault)]
+#[non_exhaustive]
+pub struct ParityOptions {
+    /// Floats pass when |model − reference| ≤ `atol` + `rtol` · |reference|. With neither given, both are 1e-4, or
+    /// more for half precision. With one given, the other is 0.
+    pub rtol: Option<f64>,
+    /// See `rtol`.
+    pub atol: Option<f64>,
+    /// Patterns of outputs to leave out on both sides; `*` spans dots.
+    pub ignore: Vec<String>,
+    /// Inputs for two ONNX models, instead of seeded ones.
+    pub inputs: Option<PathBuf>,
+    /// By default ONNX Runtime if it is installed, and otherwise the embedded engine.
+    pub engine: Option<Engine>,
+    /// Do not pass with a warning.
+    pub strict: bool,
+    /// Do not pass with a weaker verdict.
+    pub require: Option<Requirement>,
+    /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
+    #[default(true)]
+    pub use_token: bool,
+    /// Watches the job, or cancels it between two runs.
+    pub progress: Progress,
+}
+
+/// Runs an ONNX model and compares its outputs with a recording's or another ONNX model's. Every failure is in the
+/// report.
+///
+/// Unless the embedded engine is chosen, this sets the environment variable `ORT_DISABLE_TELEMETRY` if it is unset.
+/// A program whose other threads may be reading the environment from C should set it at its start.
+pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &ParityOptions) -> Report {
+    let shared = CompareOptions {
+        rtol: options.rtol.unwrap_or_default(),
+        atol: options.atol.unwrap_or_default(),
+        strict: options.strict,
+        require: options.require,
+        use_token: options.use_token,
+        progress: options.progress.clone(),
+        ..CompareOptions::default()
+    };
+    super::run("parity", Verdict::Identical, shared.gate(), |report| {
+        let Comparer { locator, meter, .. } = Comparer::new(&shared)?;
+        let runtime = runtime::start(options.engine)?;
+        report.engine = Some(runtime.label().to_owned());
+        let mut open = |role, location: &Path| -> Result<Package> {
+            let package = super::open_with(&locator, location, &Selection::default(), &meter)?;
+            super::introduce(&package, role, location, report);
+            Ok(package)
+        };
+        let (source, export) = (open("source", reference.as_ref())?, open("export", model.as_ref())?);
+        let inputs = options.inputs.as_deref().map(|location| open("inputs", location)).transpose()?;
+        let model = program(&export)?;
+        let reference = source.model.graph.is_some().then(|| program(&source)).transpose()?;
+        let mut trial = Trial::new(runtime, &model, options, &meter);
+        match (&reference, &inputs) {
+            (None, None) => trial.replay(recording::read(&source, &model, true)?, report),
+            (None, Some(_)) => {
+                return Err(Fault::error("usage", "--inputs is for two ONNX models. A recording holds its own."));
+            }
+            (Some(reference), _) => {
+                require_common_names(reference, &model)?;
+                match &inputs {
+                    Some(inputs) => {
+                        recording::read(inputs, reference, false)?;
+                        trial.run_both(reference, recording::read(inputs, &model, false)?)?;
+                    }
+                    None => sweep::run(&mut trial, reference, report)?,
+                }
+            }
+        }
+        trial.conclude(reference.as_ref(), report)?;
+        [source, export].iter().chain(&inputs).try_for_each(Package::confirm_unchanged)
+    })
+}
+
+fn program(package: &Package) -> Result<Program> {
+    Program::of(&package.model, &package.files).ok_or_else(|| {
+        let name = package.files.first().map_or("The model", |file| file.name());
+        Fault::error("usage", format!("{name} is not an ONNX model. Name the reference first, then one ONNX file."))
+    })
+}
+
+fn require_common_names(reference: &Program, model: &Program) -> Result<()> {
+    let inputs = |program: &Program| program.graph.required_inputs().map(|it| it.name.clone()).sorted().collect_vec();
+    let unshared = if inputs(reference) != inputs(model) {
+        "The two models name different inputs"
+    } else if reference.output_names().iter().all(|name| model.output(name).is_none()) {
+        "The two models have no output of one name"
+    } else {
+        return Ok(());
+    };
+    Err(model.misfit(format_args!("{unshared}. {}", reference.signature().trim_end_matches('.'))))
+}

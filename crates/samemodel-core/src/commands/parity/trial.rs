@@ -1,0 +1,144 @@
+//! Runs cases, gathers both sides' outputs, and has them judged.
+
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools;
+
+use super::outputs::{self, Outputs, entry_name};
+use super::recording::{self, Case};
+use super::{ParityOptions, divergence};
+use crate::fault::{Fault, Result};
+use crate::measure::Meter;
+use crate::model::Tensor;
+use crate::report::{Finding, Report, Status};
+use crate::runtime::{Failure, Feed, Program, Runtime, Session};
+
+pub type Named = Vec<(String, Tensor)>;
+
+/// One model, loaded.
+pub struct Runner<'a> {
+    session: Box<dyn Session + 'a>,
+    wanted: Vec<&'a str>,
+    meter: &'a Meter,
+}
+
+impl Runner<'_> {
+    /// The inner error is the model's own failure on these inputs.
+    pub fn run(&mut self, feed: &Feed) -> Result<std::result::Result<Named, String>> {
+        self.meter.progress().check_not_cancelled()?;
+        match self.session.run(feed) {
+            Ok(tensors) => Ok(Ok(self.wanted.iter().map(|&name| name.to_owned()).zip(tensors).collect())),
+            Err(Failure::Model(words)) => Ok(Err(words)),
+            Err(Failure::Other(fault)) => Err(fault),
+        }
+    }
+}
+
+/// A case whose outputs the reference has given.
+pub struct Pending {
+    pub name: String,
+    /// For the reference, and for the model.
+    pub feeds: [Feed; 2],
+    pub expected: Named,
+}
+
+pub struct Trial<'a> {
+    runtime: &'a dyn Runtime,
+    pub model: &'a Program,
+    pub options: &'a ParityOptions,
+    pub meter: &'a Meter,
+    pub cases: Vec<Pending>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(runtime: &'a dyn Runtime, model: &'a Program, options: &'a ParityOptions, meter: &'a Meter) -> Self {
+        Self { runtime, model, options, meter, cases: Vec::new() }
+    }
+
+    pub fn load(&self, program: &'a Program, wanted: Vec<&'a str>) -> Result<Runner<'a>> {
+        Ok(Runner { session: self.runtime.load(program, &wanted)?, wanted, meter: self.meter })
+    }
+
+    /// Takes the expected outputs from a recording.
+    pub fn replay(&mut self, cases: Vec<Case>, report: &mut Report) {
+        report.findings.extend(recording::note_on_sizes(&cases, self.model));
+        let pending =
+            |case: Case| Pending { name: case.name, feeds: [Feed::new(), case.inputs], expected: case.outputs };
+        self.cases.extend(cases.into_iter().map(pending));
+    }
+
+    /// Takes them from a run of the reference.
+    pub fn run_both(&mut self, reference: &'a Program, cases: Vec<Case>) -> Result<()> {
+        let mut runner = self.load(reference, reference.output_names())?;
+        for Case { name, inputs, .. } in cases {
+            let expected = runner.run(&inputs)?.map_err(|words| {
+                let message = format!("{} fails on the given {}: {words}", reference.name(), describe(&inputs));
+                Fault::error("reference-fails", message)
+            })?;
+            self.cases.push(Pending { name, feeds: [inputs.clone(), inputs], expected });
+        }
+        Ok(())
+    }
+
+    /// Runs the model on every case. The reference's session is gone by now, so only one model is ever in memory.
+    pub fn conclude(&self, reference: Option<&'a Program>, report: &mut Report) -> Result<()> {
+        let (mut outputs, mut runner) = (Outputs::default(), self.load(self.model, self.model.output_names())?);
+        for Pending { name, feeds: [_, feed], expected } in &self.cases {
+            outputs.expected.items.extend(outputs::items(name, expected));
+            match runner.run(feed)? {
+                Ok(actual) => outputs.actual.items.extend(outputs::items(name, &actual)),
+                Err(words) => {
+                    let case = if name.is_empty() { String::new() } else { format!(" in case {name}") };
+                    let (model, inputs) = (self.model.name(), describe(feed));
+                    let message = format!("{model} fails on a shape that it declares, {inputs}{case}: {words}");
+                    report.findings.push(Finding::different("run-fails", message));
+                }
+            }
+        }
+        drop(runner);
+        let has_failed = report.findings.iter().any(|finding| finding.code == "run-fails");
+        outputs.judge(self.options, self.meter, report)?;
+        if !has_failed && report.entries.iter().any(|entry| matches!(entry.status, Status::Missing | Status::Extra)) {
+            let message = format!("{} Leave an output out on purpose with --ignore.", self.model.signature());
+            report.findings.push(Finding::note("advice", message));
+        }
+        report.findings.extend(self.baked_size(&outputs, report));
+        if let Some((reference, (case, failing))) = reference.zip(self.first_mismatch(report)) {
+            divergence::locate(self, reference, case, &failing, report);
+        }
+        Ok(())
+    }
+
+    /// Right at one size, but of the wrong shape or unable to run at another.
+    fn baked_size(&self, outputs: &Outputs, report: &Report) -> Option<Finding> {
+        let shapes: HashMap<_, _> = outputs.actual.tensors().map(|(name, tensor)| (name, tensor.shape())).collect();
+        let passed = report.entries.iter().filter(|entry| entry.status <= Status::Close);
+        let passed: HashSet<_> = passed.map(|entry| entry.name()).collect();
+        let named = |case: &Pending| case.expected.iter().map(|(name, _)| entry_name(&case.name, name)).collect_vec();
+        let right = self.cases.iter().find(|case| named(case).iter().all(|name| passed.contains(&**name)))?;
+        let is_misshapen = |case: &&Pending| {
+            let mut both = named(case).into_iter().zip(&case.expected);
+            both.any(|(name, (_, tensor))| shapes.get(&*name) != Some(&tensor.shape()))
+        };
+        let wrong = self.cases.iter().find(is_misshapen)?;
+        let [right, wrong] = [right, wrong].map(|case| describe(&case.feeds[1]));
+        let message = format!(
+            "The model agrees on {right} but not on {wrong}, so a size may be baked in. Declare the axis dynamic, \
+             and look for len(), int() or a loop over it in the code that was exported."
+        );
+        (right != wrong).then(|| Finding::note("baked-size", message))
+    }
+
+    /// The first case with outputs that differ, and their names.
+    fn first_mismatch(&self, report: &Report) -> Option<(&Pending, Vec<&'a str>)> {
+        let differs = |name: &str| report.entries.iter().any(|it| it.status == Status::Different && it.name() == name);
+        self.cases.iter().find_map(|case| {
+            let mut failing = self.model.output_names();
+            failing.retain(|output| differs(&entry_name(&case.name, output)));
+            (!failing.is_empty()).then_some((case, failing))
+        })
+    }
+}
+
+pub fn describe(feed: &Feed) -> String {
+    feed.iter().map(|(name, tensor)| format!("{name}: {} {:?}", tensor.dtype, tensor.shape())).join(", ")
+}

@@ -1,0 +1,104 @@
+//! What only a run can show: integers that outgrow rten's 32 bits, and an old Softmax over several axes.
+
+use foldhash::{HashMap, HashSet};
+use rten::Value;
+use rten_tensor::prelude::*;
+
+use super::fidelity::cast_target;
+use crate::model::Dtype;
+use crate::model::graph::{Attribute, Graph, Node};
+
+/// The last two may give anything.
+const MAKERS_OF_INTEGERS: [&str; 7] = ["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "If", "Loop"];
+const ARITHMETIC: [&str; 11] =
+    ["Add", "Sub", "Sum", "Mul", "Pow", "CumSum", "ReduceSum", "ReduceMean", "ReduceProd", "MatMul", "Einsum"];
+
+pub struct Watch<'a> {
+    /// Nodes whose integer result may be larger than their operands.
+    growing: Vec<&'a Node>,
+    old_softmaxes: Vec<&'a Node>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn over(graph: &'a Graph) -> Self {
+        let is_integer = |dtype| matches!(dtype, Some(Dtype::I64 | Dtype::I32));
+        let inputs = graph.inputs.iter().filter(|it| is_integer(it.declared_dtype())).map(|it| it.name.as_str());
+        let constants = graph.constants().filter(|(_, value)| is_integer(value.tensor().map(|it| it.dtype)));
+        let mut integers: HashSet<&str> = inputs.chain(constants.map(|(name, _)| name)).collect();
+        let mut growing = Vec::new();
+        for node in &graph.nodes {
+            let takes_integers = |at: usize| node.inputs.get(at).is_some_and(|input| integers.contains(&**input));
+            let gives_integers = match (node.op.as_str(), node.attribute("value")) {
+                ("Cast", _) => is_integer(cast_target(node)),
+                ("ConstantOfShape", Some(Attribute::Tensor(fill))) => is_integer(fill.tensor().map(|it| it.dtype)),
+                ("ConstantOfShape", _) => false,
+                ("Where" | "CastLike", _) => takes_integers(1),
+                (op, _) => MAKERS_OF_INTEGERS.contains(&op) || takes_integers(0),
+            };
+            if gives_integers && (ARITHMETIC.contains(&&*node.op) || node.op.starts_with("Cast") && !takes_integers(0))
+            {
+                growing.push(node);
+            }
+            // The second output of TopK or MaxPool holds indices.
+            let has_indices = node.is("TopK") || node.is("MaxPool");
+            let outputs = node.outputs.iter().enumerate().filter(|(at, _)| gives_integers || has_indices && *at == 1);
+            integers.extend(outputs.map(|(_, name)| name.as_str()));
+        }
+        let opset = graph.opset("").unwrap_or_default();
+        Self { growing, old_softmaxes: graph.nodes.iter().filter(|node| is_old_softmax(node, opset)).collect() }
+    }
+
+    /// The values that `obstacle` needs.
+    pub fn values(&self) -> impl Iterator<Item = &'a str> {
+        let inputs = self.growing.iter().chain(&self.old_softmaxes).flat_map(|node| &node.inputs);
+        inputs.map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    pub fn obstacle(&self, values: &HashMap<&str, Value>) -> Option<String> {
+        let operands = |node: &Node| node.inputs.iter().filter_map(|name| values.get(&**name)).collect::<Vec<_>>();
+        let overflows = |node: &&&Node| bound(&node.op, &operands(node)) > f64::from(i32::MAX);
+        if let Some(node) = self.growing.iter().find(overflows) {
+            return Some(format!("the integers of {node} may need more than 32 bits"));
+        }
+        let spans_axes = |node: &&&Node| operands(node).iter().any(|it| axis(node) + 1 != it.ndim() as i64);
+        self.old_softmaxes.iter().find(spans_axes).map(|node| format!("{node} spans several axes in its opset"))
+    }
+}
+
+/// Whether a node might need watching, whatever its operands are.
+pub fn may_concern(node: &Node, opset: i64) -> bool {
+    let makes_integers = matches!(cast_target(node), Some(Dtype::I64 | Dtype::I32)) || node.is("CastLike");
+    ARITHMETIC.contains(&&*node.op) || makes_integers || is_old_softmax(node, opset)
+}
+
+fn is_old_softmax(node: &Node, opset: i64) -> bool {
+    opset < 13 && node.op.ends_with("max") && axis(node) != -1
+}
+
+fn axis(node: &Node) -> i64 {
+    if let Some(Attribute::Int(axis)) = node.attribute("axis") { *axis } else { -1 }
+}
+
+fn magnitudes(value: &Value) -> Vec<f64> {
+    match value {
+        Value::Int32Tensor(tensor) => tensor.iter().map(|&it| f64::from(it).abs()).collect(),
+        Value::FloatTensor(tensor) => tensor.iter().map(|&it| f64::from(it).abs()).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// No element of the result is larger than this.
+fn bound(op: &str, operands: &[&Value]) -> f64 {
+    let largest = || operands.iter().map(|value| magnitudes(value).into_iter().fold(0.0, f64::max));
+    let first = || operands.first().map(|value| magnitudes(value)).unwrap_or_default().into_iter();
+    match op {
+        _ if !op.starts_with("Cast") && !matches!(operands, [Value::Int32Tensor(_), ..]) => 0.0,
+        "Add" | "Sub" | "Sum" => largest().sum(),
+        "Mul" => largest().product(),
+        "Pow" => largest().reduce(f64::powf).unwrap_or_default(),
+        "CumSum" | "ReduceSum" | "ReduceMean" => first().sum(),
+        "ReduceProd" => first().map(|it| it.max(1.0)).product(),
+        "MatMul" | "Einsum" => operands.iter().map(|value| magnitudes(value).iter().sum::<f64>()).product(),
+        _ => largest().next().unwrap_or_default(),
+    }
+}

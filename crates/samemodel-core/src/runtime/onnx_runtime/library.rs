@@ -1,0 +1,75 @@
+//! Where ONNX Runtime's library may be. Only folders are listed: no Python is run, and the model has no say.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// On Linux the dynamic loader searches for a bare name. Elsewhere it would try the current folder, often the model's.
+const SYSTEM: &[&str] = if cfg!(target_os = "macos") {
+    &["/opt/homebrew/lib/libonnxruntime.dylib", "/usr/local/lib/libonnxruntime.dylib"]
+} else if cfg!(windows) {
+    &[]
+} else {
+    &["libonnxruntime.so.1", "libonnxruntime.so"]
+};
+
+/// The library that the user named, which must then load.
+pub fn named() -> Option<PathBuf> {
+    path_in("ORT_DYLIB_PATH").and_then(|path| std::path::absolute(path).ok())
+}
+
+/// The places to try, best first.
+pub fn candidates() -> impl Iterator<Item = PathBuf> {
+    let user_site = env::home_dir().map(|home| home.join(".local"));
+    let prefixes = [path_in("VIRTUAL_ENV"), prefix_of_python(), path_in("CONDA_PREFIX"), user_site];
+    let prefixes = prefixes.into_iter().flatten().filter(|prefix| prefix.is_absolute());
+    prefixes.flat_map(|prefix| below(&prefix)).chain(SYSTEM.iter().map(PathBuf::from))
+}
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The environment of the first Python on `PATH`. Links are not followed, since they lead out of a venv.
+fn prefix_of_python() -> Option<PathBuf> {
+    let has_python = |folder: &PathBuf| ["python3", "python", "python.exe"].iter().any(|it| folder.join(it).is_file());
+    let folder = env::split_paths(&env::var_os("PATH")?).find(has_python)?;
+    if folder.ends_with("bin") || folder.ends_with("Scripts") { folder.parent().map(Into::into) } else { Some(folder) }
+}
+
+/// The libraries of the onnxruntime packages in one Python environment.
+fn below(prefix: &Path) -> Vec<PathBuf> {
+    let roots = ["lib", "local/lib"].iter().flat_map(|lib| entries(&prefix.join(lib), |it| it.starts_with("python3")));
+    let sites = roots.chain([prefix.join("Lib")]).flat_map(|root| entries(&root, |it| it.ends_with("-packages")));
+    let is_library = |name: &str| name.starts_with("libonnxruntime.") || name == "onnxruntime.dll";
+    sites.flat_map(|site| entries(&site.join("onnxruntime/capi"), is_library)).collect()
+}
+
+fn entries(folder: &Path, is_wanted: fn(&str) -> bool) -> Vec<PathBuf> {
+    let all = folder.read_dir().into_iter().flatten().flatten();
+    let mut paths: Vec<_> =
+        all.filter(|it| it.file_name().to_str().is_some_and(is_wanted)).map(|it| it.path()).collect();
+    paths.sort();
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_library_is_found_in_each_layout_of_an_environment() {
+        for (site, library) in [
+            ("lib/python3.11/site-packages", "libonnxruntime.so.1.32.0"),
+            ("local/lib/python3.13/dist-packages", "libonnxruntime.1.32.0.dylib"),
+            ("Lib/site-packages", "onnxruntime.dll"),
+        ] {
+            let prefix = tempfile::tempdir().unwrap();
+            let folder = prefix.path().join(site).join("onnxruntime/capi");
+            std::fs::create_dir_all(&folder).unwrap();
+            for name in [library, "libonnxruntime_providers_shared.so"] {
+                std::fs::write(folder.join(name), "").unwrap();
+            }
+            assert_eq!(below(prefix.path()), [folder.join(library)]);
+        }
+    }
+}

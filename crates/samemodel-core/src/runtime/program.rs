@@ -1,0 +1,81 @@
+//! An ONNX model that is ready to be given to an engine.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use crate::bytes::Bytes;
+use crate::fault::{Fault, Result};
+use crate::limits;
+use crate::model::graph::{Dim, Graph, Kind, ValueInfo};
+use crate::model::{Dtype, Model, Tensor};
+
+pub struct Program {
+    pub graph: Arc<Graph>,
+    file: Bytes,
+    side_files: Vec<Bytes>,
+}
+
+impl Program {
+    /// `None` unless `files` are one ONNX file and then its side files.
+    pub fn of(model: &Model, files: &[Bytes]) -> Option<Self> {
+        let (graph, (file, side_files)) = model.graph.clone().zip(files.split_first())?;
+        let is_alone = side_files.len() == graph.side_files.len();
+        is_alone.then(|| Self { graph, file: file.clone(), side_files: side_files.to_vec() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.file.name()
+    }
+
+    pub fn input(&self, name: &str) -> Option<&ValueInfo> {
+        self.graph.inputs.iter().find(|input| input.name == name)
+    }
+
+    pub fn output(&self, name: &str) -> Option<&ValueInfo> {
+        self.graph.outputs.iter().find(|output| output.name == name)
+    }
+
+    pub fn output_names(&self) -> Vec<&str> {
+        self.graph.outputs.iter().map(|output| output.name.as_str()).unique().collect()
+    }
+
+    /// What the graph expects, as a sentence.
+    pub fn signature(&self) -> String {
+        let inputs = Some(self.graph.required_inputs().join(", ")).filter(|inputs| !inputs.is_empty());
+        let outputs = self.graph.outputs.iter().join(", ");
+        format!("{} takes {} and gives {outputs}.", self.name(), inputs.as_deref().unwrap_or("nothing"))
+    }
+
+    /// The error for inputs or outputs that are not this graph's.
+    pub fn misfit(&self, what: impl std::fmt::Display) -> Fault {
+        Fault::error("misfit", format!("{what}. {}", self.signature()))
+    }
+
+    pub(super) fn read(&self) -> Result<Vec<u8>> {
+        self.file.read_vec(0, self.file.len(), limits::ONNX_FILE_BYTES)
+    }
+
+    /// Each under the name by which the model knows it.
+    pub(super) fn read_side_files(&self) -> Result<Vec<(&str, Vec<u8>)>> {
+        let read = |file: &Bytes| file.read_vec(0, file.len(), limits::SIDE_FILE_BYTES);
+        self.graph.side_files.iter().zip(&self.side_files).map(|(name, file)| Ok((&**name, read(file)?))).collect()
+    }
+}
+
+impl ValueInfo {
+    pub fn declared_dtype(&self) -> Option<Dtype> {
+        if let Kind::Tensor { dtype, .. } = self.kind { dtype } else { None }
+    }
+
+    pub fn declared_shape(&self) -> Option<&[Dim]> {
+        if let Kind::Tensor { shape, .. } = &self.kind { shape.as_deref() } else { None }
+    }
+
+    /// Whether the tensor has the declared dtype, rank and fixed sizes.
+    pub fn admits(&self, tensor: &Tensor) -> bool {
+        let fits = |(dim, size): (&Dim, &u64)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
+        let has_shape = |dims: &[Dim]| dims.len() == tensor.shape().len() && dims.iter().zip(tensor.shape()).all(fits);
+        self.declared_dtype() == Some(tensor.dtype) && self.declared_shape().is_none_or(has_shape)
+    }
+}
