@@ -29,11 +29,15 @@ mod pairing;
 mod progress;
 mod render;
 mod report;
+mod runtime;
 mod settings;
 
-pub use commands::{CheckOptions, CompareOptions, InspectOptions, Requirement, check, compare, inspect, pr};
+pub use commands::{
+    CheckOptions, CompareOptions, InspectOptions, ParityOptions, Requirement, check, compare, inspect, parity, pr,
+};
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{
     Cause, Content, Counts, Entry, Finding, Input, Report, Severity, Stats, Status, Step, ValueStats, Verdict,
 };
+pub use runtime::Engine;

@@ -39,6 +39,9 @@ pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values")
 pub const FOLDER_DEPTH: Limit = Limit::new(16, "levels of subfolders");
 pub const GRAPH_BYTES: Limit = Limit::new(512 * MIB, "bytes of graph, not counting weights");
 pub const RANK: Limit = Limit::new(64, "dimensions");
+pub const ONNX_FILE_BYTES: Limit = Limit::new(2048 * MIB, "bytes in an ONNX file that is run");
+pub const SIDE_FILE_BYTES: Limit = Limit::new(65_536 * MIB, "bytes in a side file of a model that is run");
+pub const INPUT_BYTES: Limit = Limit::new(4096 * MIB, "bytes in one input or recorded output");
 pub const HUB_ANSWER_BYTES: Limit = Limit::new(64 * MIB, "bytes in one answer of the Hub's API");
 pub const HUB_PAGES: Limit = Limit::new(2000, "pages in a listing");
 

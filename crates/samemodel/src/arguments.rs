@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
 
 use crate::output::Output;
+use crate::parity::ParityArguments;
 use crate::pr::PrArguments;
 use crate::serve::ServeArguments;
 
@@ -46,6 +47,13 @@ pub enum Command {
         model: PathBuf,
         #[command(flatten)]
         options: InspectArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Does the ONNX model compute the same outputs?
+    Parity {
+        #[command(flatten)]
+        arguments: ParityArguments,
         #[command(flatten)]
         output: Output,
     },

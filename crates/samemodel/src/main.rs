@@ -3,6 +3,7 @@
 mod arguments;
 
 mod output;
+mod parity;
 mod pr;
 mod progress_bar;
 mod serve;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
         Command::Inspect { model, options, output } => {
             run("inspect", &output, |progress| inspect(&model, &options.resolve(progress)))
         }
+        Command::Parity { arguments, output } => run("parity", &output, |progress| arguments.run(progress)),
         Command::Pr { arguments, output } => run("pr", &output, |progress| arguments.run(progress)),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {

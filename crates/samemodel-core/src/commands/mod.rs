@@ -6,6 +6,7 @@ mod comparer;
 mod inspect;
 mod options;
 mod output;
+mod parity;
 mod pr;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ pub use check::{CheckOptions, check};
 pub use compare::compare;
 pub use inspect::{InspectOptions, inspect};
 pub use options::{CompareOptions, Requirement};
+pub use parity::{ParityOptions, parity};
 pub use pr::pr;
 
 use crate::bytes::{self, Locator};

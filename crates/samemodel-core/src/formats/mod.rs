@@ -12,6 +12,7 @@ mod zip;
 
 use foldhash::{HashSet, HashSetExt};
 
+pub use onnx::whole_byte_dtype as onnx_dtype;
 pub use sniff::{Signature, sniff};
 
 use crate::bytes::{Bytes, Folder};

@@ -17,6 +17,7 @@ use crate::names;
 use crate::pairing::{Pair, Work};
 use crate::report::{Entry, Finding};
 use outcome::Outcome;
+pub use outcome::{at_least, stats};
 
 pub struct Judgement {
     /// One for each pair, in order, except for incidental values that agree.

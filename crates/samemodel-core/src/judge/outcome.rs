@@ -189,7 +189,7 @@ fn number(value: &Value, meter: &Meter) -> Result<Option<Number>> {
     }
 }
 
-fn stats(difference: &Difference, shape: &[u64], tolerance: Tolerance) -> Box<Stats> {
+pub fn stats(difference: &Difference, shape: &[u64], tolerance: Tolerance) -> Box<Stats> {
     let (failing, sums) = (difference.failing(tolerance), difference.sums);
     let finite = |figure: f64| figure.is_finite().then_some(figure);
     Box::new(Stats {

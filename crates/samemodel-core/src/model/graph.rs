@@ -24,6 +24,8 @@ pub struct Graph {
     pub initializers: Vec<Initializer>,
     /// The operators that the model defines itself: each one's domain and body.
     pub functions: Vec<(String, Graph)>,
+    /// Of a whole model: its files of external data, as it names them.
+    pub side_files: Vec<String>,
 }
 
 #[derive(Clone)]

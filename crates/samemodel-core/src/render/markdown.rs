@@ -43,6 +43,9 @@ impl Display for Markdown<'_> {
             let tensors = counted(input.tensors, "tensor");
             writeln!(out, "- {}{commit}, {tensors}", code(&format!("{}: {}", input.role, input.location)))?;
         }
+        if let Some(engine) = &self.0.engine {
+            writeln!(out, "- {}", code(&format!("engine: {engine}")))?;
+        }
         for finding in findings.iter().take(FINDINGS_SHOWN) {
             writeln!(out, "- **{}** {}", finding.severity, code(&finding.message))?;
         }

@@ -43,7 +43,9 @@ struct Text<'a> {
 
 impl Display for Text<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let inputs = self.report.inputs.iter().map(|input| self.input(input)).join("");
+        let inputs = self.report.inputs.iter().map(|input| self.input(input));
+        let engine = self.report.engine.iter().map(|engine| format!("{:<8} {}\n", "engine", escaped(engine)));
+        let inputs = inputs.chain(engine).join("");
         let sections = [
             inputs,
             tree::render(&self.report.contents, self.options.all),

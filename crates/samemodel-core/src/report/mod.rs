@@ -115,6 +115,13 @@ pub struct Report {
     /// TOML rules that would explain the unpaired tensors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proposed_rules: Option<String>,
+    /// The name and version of the engine that `parity` used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    /// After a mismatch of two ONNX models: the error at each node, in graph order. `export` is the node, and
+    /// `source` the reference's value that it was held against. These count for nothing in the verdict.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Entry>,
 }
 
 impl Report {
@@ -147,6 +154,8 @@ impl Report {
             findings: Vec::new(),
             contents: Vec::new(),
             proposed_rules: None,
+            engine: None,
+            nodes: Vec::new(),
         }
     }
 

@@ -14,6 +14,7 @@ use crate::fault::{Fault, Result};
 use crate::model::graph::Graph;
 use crate::model::{Item, Model, Value};
 use tensor::SideFiles;
+pub use tensor::whole_byte_dtype;
 use wire::Payload::{Delimited, Varint};
 use wire::{Wire, leading_varint};
 
@@ -63,6 +64,7 @@ pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     if graph.ir_version >= 3 && graph.opsets.is_empty() {
         return Err(Fault::damaged(file.name(), "it imports no opset, as when its end is cut off"));
     }
+    graph.side_files = sides.locations();
     let constants = graph.with_inner().into_iter().flat_map(Graph::constants);
     let item = |(name, value): (&str, &Value)| Item {
         incidental: value.tensor().is_none(),

@@ -70,6 +70,11 @@ impl<'a> SideFiles<'a> {
         Self { folder, opened: BTreeMap::new() }
     }
 
+    /// In the order of `into_files`.
+    pub fn locations(&self) -> Vec<String> {
+        self.opened.keys().cloned().collect()
+    }
+
     pub fn into_files(self) -> Vec<Bytes> {
         self.opened.into_values().collect()
     }

@@ -41,7 +41,7 @@ function drawMismatched({ stats }) {
 
 const formatCosine = (cosine) => (cosine === null ? "undefined" : cosine.toFixed(6));
 
-function showComparison(entries) {
+function showComparison(entries, nodes) {
   const table = new Table({
     rows: entries,
     columns: [
@@ -61,15 +61,16 @@ function showComparison(entries) {
   });
 
   const layout = arrange(entries);
-  const depths = depthsOf(entries, layout);
-  const hasErrors = entries.some((entry) => errorOf(entry, METRICS[0]) > 0);
+  const depths = nodes.length > 0 ? depthsOfNodes(nodes) : depthsOf(entries, layout);
+  const hasErrors = [...entries, ...nodes].some((entry) => errorOf(entry, METRICS[0]) > 0);
   const chooser = fill(select("#metric"), {}, METRICS.map(({ label }) => html("option", {}, label)));
   chooser.parentElement.hidden = !hasErrors;
   const onPick = (label, picked) => table.show(label, picked);
   const draw = () => {
     const metric = METRICS[chooser.selectedIndex];
     drawMap(entries, layout, metric, onPick);
-    if (hasErrors && depths.steps.length > 1) drawPlot(depths, metric, onPick);
+    // The table lists outputs, so a node has no row to go to.
+    if (hasErrors && depths.steps.length > 1) drawPlot(depths, metric, nodes.length > 0 ? () => {} : onPick);
   };
   chooser.onchange = draw;
   onEachWidth(draw);
@@ -109,6 +110,7 @@ function showInventory(contents) {
   });
 }
 
-const [reportEntries, reportContents] = ["#entries", "#contents"].map((id) => JSON.parse(select(id).textContent));
-if (reportEntries.length > 0) showComparison(reportEntries);
+const listIn = (id) => JSON.parse(select(id).textContent);
+const [reportEntries, reportContents] = ["#entries", "#contents"].map(listIn);
+if (reportEntries.length > 0) showComparison(reportEntries, listIn("#nodes"));
 else if (reportContents.length > 0) showInventory(reportContents);

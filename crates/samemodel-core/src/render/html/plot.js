@@ -13,6 +13,11 @@ function depthsOf(entries, { stacks, loose }) {
   return { order: "in the order of the report", steps: entries.map((entry) => ({ label: nameOf(entry), entries: [entry] })) };
 }
 
+/** The steps along the axis after `parity` has traced a mismatch: the graph's nodes. */
+function depthsOfNodes(nodes) {
+  return { order: "node by node through the graph", steps: nodes.map((node) => ({ label: nameOf(node), entries: [node] })) };
+}
+
 /** The height of an error, and the lines to draw across. */
 function errorAxis(errors) {
   const { low, high } = decadesOf(errors) ?? { low: 0, high: 1 };
