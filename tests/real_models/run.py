@@ -4,6 +4,7 @@ Needs the libraries of requirements/models.txt. Files in the work folder are reu
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -149,9 +150,20 @@ def onnx_on_the_hub(trial: Trial) -> Iterator[Observation]:
     yield "transposed", sum("transpose" in entry["via"] for entry in report["entries"]), 36
 
 
+def parity(trial: Trial) -> Iterator[Observation]:
+    for repo in exports.STEMS:
+        recording = exports.recording(trial.work, repo)
+        models = [exports.export(trial.work, repo, exporter) for exporter in exports.EXPORTERS]
+        pairs = [*((recording, model) for model in models), models]
+        for (reference, model), engine in itertools.product(pairs, ["onnxruntime", "embedded"]):
+            report = trial.report("parity", reference, model, "--engine", engine)
+            found = report["passed"], alarms(report, "error", "warning")
+            yield f"{reference.name} and {model.name} on {engine}", found, (True, [])
+
+
 CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
     check.__name__.replace("_", "-"): check
-    for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub)
+    for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub, parity)
 }
 
 

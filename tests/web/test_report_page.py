@@ -3,6 +3,7 @@
 import json
 import math
 import subprocess
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -100,6 +101,17 @@ def test_without_layer_numbers_the_plot_follows_the_entries(show, page):
     expect(page.locator("#plot p")).to_contain_text("in the order of the report")
     points = page.locator("#plot circle").all_text_contents()
     assert points == ["a: 0", "b: 0.25", "c: not finite"]
+
+
+def test_parity_is_plotted_by_node(show, page):
+    case = Path(__file__).parents[1] / "cases/parity/wrong-graph-right-weights"
+    models = [(case / name).read_bytes() for name in ("good.onnx", "bad.onnx")]
+    assert show("parity", *models, options=["--engine", "embedded"]) == 1
+    expect(page.locator(".inputs")).to_contain_text("rten")
+    expect(page.locator("#plot p")).to_contain_text("node by node")
+    points = page.locator("#plot circle").all_text_contents()
+    assert points[:3] == ["/c1/Conv: 0", "/Relu: 0", "/c2/Conv: 0"]
+    assert page.locator("#plot circle.fail").first.text_content().startswith("/Relu_1: 0.")
 
 
 def test_a_layer_without_figures_is_not_plotted_as_zero(show, page):

@@ -18,6 +18,8 @@ use wait_timeout::ChildExt;
 /// Catches a hang. It is no measure of speed.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 const FIGURE_TOLERANCE: f64 = 1e-4;
+/// Each case of `parity` runs on both, and fails where ONNX Runtime is not installed.
+const ENGINES: [&str; 2] = ["onnxruntime", "embedded"];
 const COMPARED: [&str; 4] = ["identical", "equivalent", "close", "different"];
 const NOT_COMPARED: [&str; 4] = ["missing", "extra", "ignored", "unread"];
 
@@ -223,7 +225,7 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Runs the steps in a scratch copy, since some of them write files.
-fn run_case(case: &Path) -> Result<(), Failed> {
+fn run_case(case: &Path, engine: Option<&str>) -> Result<(), Failed> {
     let Case { about, steps } = serde_json::from_slice(&fs::read(case.join("case.json"))?)?;
     if steps.is_empty() {
         return Err("the case has no steps".into());
@@ -237,7 +239,10 @@ fn run_case(case: &Path) -> Result<(), Failed> {
             let Overwrite { overwrite, with } = serde_json::from_value(step)?;
             fs::copy(folder.join(with), folder.join(overwrite))?;
         } else {
-            let call: Call = serde_json::from_value(step)?;
+            let mut call: Call = serde_json::from_value(step)?;
+            if let Some(engine) = engine.filter(|_| !call.args.iter().any(|word| word == "--engine")) {
+                call.args.extend(["--engine", engine].map(String::from));
+            }
             if let Err(failure) = call.check(folder) {
                 failures.push(format!(
                     "$ samemodel {}\n{}",
@@ -263,7 +268,14 @@ fn main() -> io::Result<ExitCode> {
     for area in subfolders(&root)? {
         for case in subfolders(&area)? {
             let name = case.strip_prefix(&root).unwrap_or(&case).display().to_string();
-            trials.push(Trial::test(name, move || run_case(&case)));
+            if area.ends_with("parity") {
+                let on = |engine, case: PathBuf| {
+                    Trial::test(format!("{name}/{engine}"), move || run_case(&case, Some(engine)))
+                };
+                trials.extend(ENGINES.map(|engine| on(engine, case.clone())));
+            } else {
+                trials.push(Trial::test(name, move || run_case(&case, None)));
+            }
         }
     }
     assert!(!trials.is_empty(), "{} holds no case", root.display());
