@@ -224,6 +224,19 @@ def cut_position_embeddings():
 
 
 @case
+def repeated_class_token():
+    """With a fixed batch size, constant folding stores a class token once for each example."""
+    token = nn.Parameter(torch.randn(1, 1, 4))
+    model = Model(lambda m, x: m.fc(torch.cat([m.token.expand(3, -1, -1), x], 1)), token=token, fc=nn.Linear(4, 2))
+    x = torch.randn(3, 2, 4)
+    export(model, x, "dynamo.onnx")
+    yield same("dynamo.onnx", entries={"token": equivalent("concat")})
+    yield other(
+        faulty("dynamo.onnx", "last", x, with_weight("Concat", 0, lambda it: it * np.float32([[[1]], [[1]], [[2]]]), 0))
+    )
+
+
+@case
 def graph_constants():
     """Masks, frequencies and index tables are the graph's own. A learned tensor is extra, however it is stored."""
 

@@ -5,16 +5,17 @@ use itertools::Itertools;
 
 use super::directory::{join, split};
 use super::layout::Layout;
-use super::tracer::Tracer;
+use super::tracer::{Derivation, Tracer};
 use crate::fault::Result;
 use crate::measure::{Print, Survey};
 use crate::model::{Dtype, Region, Tensor, squeezed};
 use crate::names;
 use crate::pairing::slot::Role;
-use crate::report::Finding;
+use crate::report::{Finding, Step};
 
 /// Up to this many candidates are tried one by one. Among more, prints choose first.
 const FEW: usize = 8;
+const LARGEST_BATCH: u64 = 1024;
 
 type Prints = HashMap<(usize, Dtype), Print>;
 
@@ -50,7 +51,7 @@ impl Tracer<'_, '_> {
                 unplaced.extend((open.len() > 1).then_some(slot.name));
             } else if let [holder] = own[..] {
                 self.claim(at, holder)?;
-            } else {
+            } else if !self.follow_repeat(at, stored)? {
                 self.follow_crop(at, stored)?;
             }
         }
@@ -77,6 +78,25 @@ impl Tracer<'_, '_> {
             holders.truncate(FEW);
         }
         Ok(holders)
+    }
+
+    /// With a fixed batch size, a class token is stored once for each example.
+    fn follow_repeat(&mut self, at: usize, stored: &Tensor) -> Result<bool> {
+        let [count @ 2..=LARGEST_BATCH, rest @ ..] = stored.shape() else { return Ok(false) };
+        for holder in self.open_holders() {
+            let one = self.held(holder).filter(|held| held.shape().split_first() == Some((&1, rest)));
+            let repeated = one.and_then(|one| Tensor::concatenated(&vec![one.clone(); *count as usize], 0));
+            if let Some(tensor) = repeated
+                && self.agrees(tensor.clone(), stored)?
+            {
+                self.link_derived(
+                    at,
+                    Derivation { holders: vec![holder], via: vec![Step::Concat], tensor, adjustment: None },
+                );
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Links a constant with the tensor of which it is the leading part, so that the judge can say so.
