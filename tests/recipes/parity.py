@@ -332,3 +332,72 @@ def limits_of_the_embedded_engine():
     write("open-slice.onnx", integers, "y = Slice(x, start, end)", **ends)
     record_run("open-slice.onnx", "open-slice.npz", n)
     yield step("parity open-slice.npz open-slice.onnx", 0, "identical")
+
+
+def integers(name, *values):
+    return f"{name} = Constant<value = int64[{len(values)}] {{{', '.join(map(str, values))}}}>()\n"
+
+
+@case
+def declared_sizes_must_run():
+    """A batch size fails in both models, or only in the one that a static reference would never ask."""
+    signature = "(float[b, 4] x) => (float[b, 4] y)"
+    write("two.onnx", signature, integers("zero", 0) + integers("two", 2) + "t = Slice(x, zero, two, zero)\ny = Add(t, x)")
+    write("static.onnx", "(float[1, 4] x) => (float[1, 4] y)", "y = Relu(x)")
+    write("baked.onnx", signature, integers("shape", 1, 4) + "r = Reshape(x, shape)\ny = Relu(r)")
+    write("dynamic.onnx", signature, "y = Relu(x)")
+    yield step("parity two.onnx two.onnx", [1, 2], says=["shape that it declares"])
+    yield step("parity static.onnx baked.onnx", 1, "different", says=["shape that it declares"])
+    yield step("parity static.onnx dynamic.onnx", 0, "identical")
+
+
+@case
+def seeds_reach_every_input():
+    """An export that ignores a mask, misreads bytes, ties two axes or cuts a leading sequence is caught."""
+    pairs = {
+        "mask": ("(float[1, 8] x, float[1, 8] mask) => (float[1, 8] y)", "y = Mul(x, mask)", "y = Identity(x)"),
+        "bytes": (
+            "(uint8[b, 4] x) => (float[b, 4] y)",
+            "y = Cast<to = 1>(x)",
+            "i = Cast<to = 3>(x)\ny = Cast<to = 1>(i)",
+        ),
+        "axes": (
+            "(float[N, 4] x, float[M, 4] w) => (float[N, M] y)",
+            "y = Gemm<transB = 1>(x, w)",
+            "p = Gemm<transB = 1>(x, w)\nn = Shape<end = 1>(x)\nq = Concat<axis = 0>(n, n)\ny = Reshape(p, q)",
+        ),
+        "sequence": (
+            "(float[seq, 1, 4] x) => (float[n, 1, 4] y)",
+            "y = Relu(x)",
+            integers("zero", 0) + integers("end", 8) + "t = Slice(x, zero, end, zero)\ny = Relu(t)",
+        ),
+    }
+    for name, (signature, right, wrong) in pairs.items():
+        write(f"{name}.onnx", signature, right)
+        write(f"{name}-wrong.onnx", signature, wrong)
+        yield step(f"parity {name}.onnx {name}-wrong.onnx", 1, "different")
+
+
+@case
+def avoided_inputs_are_named():
+    """Inputs on which the reference gives NaN are a warning, and an output of only infinities proves nothing."""
+    signature = "(float[b, 4] x) => (float[b, 4] y)"
+    write("root.onnx", signature, "y = Sqrt(x)")
+    write("infinite.onnx", signature, "z = Sub(x, x)\ny = Log(z)")
+    yield step("parity root.onnx root.onnx --strict", 1, "identical", says=["NaN on some"])
+    yield step("parity infinite.onnx infinite.onnx", 2, "error")
+
+
+@case
+def embedded_quirks():
+    """Where the embedded engine's answer is its own, there is no verdict."""
+    bodies = {
+        "sign": "r = Relu(x)\ny = Sign(r)",
+        "bool": "i = Cast<to = 9>(x)\ny = Cast<to = 1>(i)",
+        "tie": "r = Relu(x)\ni = ArgMin<axis = 1>(r)\ny = Cast<to = 1>(i)",
+    }
+    for name, body in bodies.items():
+        write(f"{name}.onnx", "(float[1, 4] x) => (float[1, n] y)", body)
+        record_run(f"{name}.onnx", f"{name}.npz", np.array([[-1, 2, -3, 4]], np.float32))
+        yield step(f"parity {name}.npz {name}.onnx {EMBEDDED}", 2, "error", says=[INSTALL])
+        yield step(f"parity {name}.npz {name}.onnx {ORT}", 0, "identical")

@@ -104,12 +104,18 @@ fn refuse_nans(pairs: &[Pair], entries: &mut [Entry], meter: &Meter) -> Result<O
         })
         .unzip();
     let mut spoiled = Vec::new();
-    for (_, entry) in meter.profiles(&surveys)?.iter().zip(entries).filter(|(profile, _)| profile.nans > 0) {
+    let profiles = meter.profiles(&surveys)?;
+    let are_spoiled = profiles
+        .iter()
+        .zip(&surveys)
+        .map(|(it, survey)| it.nans > 0 || it.infinities >= survey.tensor.elements().max(1));
+    for (_, entry) in are_spoiled.zip(entries).filter(|(is_spoiled, _)| *is_spoiled) {
         entry.status = Status::Unread;
         spoiled.push(entry.name().to_owned());
     }
     let message = format!(
-        "{}: NaN on both sides, which proves nothing. Check the weights, or use inputs that give numbers.",
+        "{}: NaN, or only infinities, on both sides proves nothing. Check the weights, or use inputs that give \
+         numbers.",
         names::first_few(&spoiled)
     );
     Ok((!spoiled.is_empty()).then(|| Finding::error("non-finite", message)))

@@ -2,38 +2,90 @@
 
 use itertools::Itertools;
 
-use super::trial::{self, Named, Pending, Trial};
+use super::trial::{self, Named, Pending, Runner, Trial};
 use crate::fault::{Fault, Result};
 use crate::measure::{Meter, Survey};
 use crate::model::graph::Dim;
 use crate::report::{Finding, Report};
-use crate::runtime::Program;
 use crate::runtime::seeded::{self, Axes, Sizes, Unvaried};
+use crate::runtime::{Feed, Program};
+
+/// What one round found: the case that ran, if any, and the attempts before it that did not.
+struct Round {
+    case: Option<(Sizes, [Feed; 2], Named)>,
+    /// The attempt's number, and the inputs with the engine's words.
+    failures: Vec<(usize, String)>,
+    attempts_made: usize,
+    met_nan: bool,
+}
+
+fn search(runner: &mut Runner, programs: [&Program; 2], axes: &Axes, meter: &Meter) -> Result<Vec<Round>> {
+    let one_round = |round| {
+        let mut found = Round { case: None, failures: Vec::new(), attempts_made: 0, met_nan: false };
+        for (number, attempt) in seeded::attempts().enumerate() {
+            let sizes = axes.sizes(round, attempt);
+            let feeds = seeded::feeds(programs, &sizes, round, attempt)?;
+            found.attempts_made += 1;
+            match runner.run(&feeds[0])? {
+                Ok(expected) if has_nan(&expected, meter)? => {
+                    found.met_nan = true;
+                    found.case.get_or_insert((sizes, feeds, expected));
+                }
+                Ok(expected) => return Ok(Round { case: Some((sizes, feeds, expected)), ..found }),
+                Err(words) => found.failures.push((number, format!("{}: {words}", trial::describe(&feeds[0])))),
+            }
+        }
+        Ok(found)
+    };
+    (0..seeded::ROUNDS).map(one_round).collect()
+}
+
+/// Attempts vary every size but the batch's, so a round in which none ran shows a batch size that fails.
+fn failing_batch(rounds: &[Round]) -> Option<&str> {
+    let failed = rounds.iter().find(|round| round.case.is_none())?;
+    failed.failures.first().map(|(_, failure)| &**failure).filter(|_| rounds.iter().any(|round| round.case.is_some()))
+}
+
+/// What the search had to avoid, and so left untested.
+fn detours(rounds: &[Round], reference: &Program) -> impl Iterator<Item = Finding> {
+    let name = reference.name();
+    let ran_elsewhere =
+        |number: usize| rounds.iter().any(|round| round.case.is_some() && round.attempts_made == number + 1);
+    let limit = rounds.iter().flat_map(|round| &round.failures).find(|(number, _)| ran_elsewhere(*number));
+    let limit = limit.map(|(_, failure)| {
+        Finding::warning("size-limit", format!("Smaller sizes were used, since {name} fails on {failure}"))
+    });
+    let message = format!(
+        "{name} gives NaN on some seeded inputs, so only positive ones were compared. Pass --inputs for others."
+    );
+    limit.into_iter().chain(rounds.iter().any(|round| round.met_nan).then(|| Finding::warning("mild-inputs", message)))
+}
+
+/// A static reference cannot show whether the model runs at the other sizes that it declares.
+fn run_alone(trial: &Trial) -> Result<Option<Finding>> {
+    let (model, programs) = (trial.model, [trial.model; 2]);
+    let rounds = search(&mut trial.load(model, model.output_names())?, programs, &Axes::of(programs)?, trial.meter)?;
+    let message = |failure| format!("{} fails on a shape that it declares, {failure}", model.name());
+    Ok(failing_batch(&rounds).map(|failure| Finding::different("run-fails", message(failure))))
+}
 
 pub fn run<'a>(trial: &mut Trial<'a>, reference: &'a Program, report: &mut Report) -> Result<()> {
     let programs = [reference, trial.model];
     let axes = Axes::of(programs)?;
-    let mut runner = trial.load(reference, reference.output_names())?;
-    let (mut tried, mut first_failure) = (Vec::new(), None);
-    for round in 0..seeded::ROUNDS {
-        let mut best = None;
-        for attempt in seeded::attempts() {
-            let sizes = axes.sizes(round, attempt);
-            let feeds = seeded::feeds(programs, &sizes, round, attempt)?;
-            match runner.run(&feeds[0])? {
-                Ok(expected) => {
-                    let is_usable = !has_nan(&expected, trial.meter)?;
-                    if is_usable || best.is_none() {
-                        best = Some((sizes, feeds, expected));
-                    }
-                    if is_usable {
-                        break;
-                    }
-                }
-                Err(words) => _ = first_failure.get_or_insert(format!("{}: {words}", trial::describe(&feeds[0]))),
-            }
+    let rounds = search(&mut trial.load(reference, reference.output_names())?, programs, &axes, trial.meter)?;
+    let first_failure = rounds.iter().flat_map(|round| &round.failures).next().map(|(_, failure)| failure.clone());
+    match failing_batch(&rounds) {
+        Some(failure) => {
+            let message = format!("{} fails on a shape that it declares, {failure}", reference.name());
+            report.findings.push(Finding::error("reference-fails", message));
         }
-        let Some((sizes, feeds, expected)) = best else { continue };
+        None => report.findings.extend(detours(&rounds, reference)),
+    }
+    if axes.is_any_pinned() {
+        report.findings.extend(run_alone(trial)?);
+    }
+    let mut tried = Vec::new();
+    for (round, (sizes, feeds, expected)) in rounds.into_iter().filter_map(|round| round.case).enumerate() {
         let mut name = axes.describe(&sizes);
         if name.is_empty() || tried.contains(&sizes) {
             name = [name, format!("seed={round}")].iter().filter(|part| !part.is_empty()).join(",");
@@ -52,6 +104,11 @@ pub fn run<'a>(trial: &mut Trial<'a>, reference: &'a Program, report: &mut Repor
         } else {
             Finding::error("one-size", format!("{message} If other sizes are valid, pass --inputs.{failure}"))
         });
+    }
+    for name in axes.channels() {
+        let message =
+            format!("The axis {name} was not varied, since weights usually fix it. Pass --inputs to vary it.");
+        report.findings.push(Finding::note("one-size", message));
     }
     report.findings.extend(frozen_batch(trial, &axes, &tried));
     Ok(())

@@ -90,7 +90,8 @@ impl<'a> SideFiles<'a> {
             let file = self.folder.map(|folder| folder.open_if_present(location)).transpose()?.flatten();
             let lost = || {
                 let message = format!(
-                    "{model} keeps {tensor} in the side file {location}, which is not in its folder. Copy or download the two together."
+                    "{model} keeps {tensor} in the side file {location}, which is not in its folder. Copy or \
+                     download the two together."
                 );
                 Fault::broken("lost-side-file", message)
             };

@@ -59,7 +59,8 @@ pub fn describe(graph: &Graph) -> Finding {
 
 fn too_new(what: &str, version: i64) -> Finding {
     let message = format!(
-        "The model has {what} {version}, which is newer than any that samemodel can check. Upgrade samemodel, or export for an older one."
+        "The model has {what} {version}, which is newer than any that samemodel can check. Upgrade samemodel, or \
+         export for an older one."
     );
     Finding::error("unsupported", message)
 }

@@ -56,10 +56,14 @@ impl Tracer<'_, '_> {
             }
         }
         if !unplaced.is_empty() {
-            self.matcher.findings.push(Finding::warning("by-content", format!(
-                "The graph does not say where {} came from, so values alone paired them, which cannot show that two changed places. `parity` can.",
-                names::summary(&unplaced)
-            )));
+            self.matcher.findings.push(Finding::warning(
+                "by-content",
+                format!(
+                    "The graph does not say where {} came from, so values alone paired them, which cannot show that \
+                 two changed places. `parity` can.",
+                    names::summary(&unplaced)
+                ),
+            ));
         }
         Ok(())
     }
@@ -109,9 +113,13 @@ impl Tracer<'_, '_> {
                 && whole.iter().zip(part).filter(|(whole, part)| whole > part).count() == 1;
             if is_cut && !squeezed(part).is_empty() && self.agrees(held.window(&Region::whole(part)), stored)? {
                 let name = self.holder(holder).name;
-                self.matcher.findings.push(Finding::note("cropped", format!(
-                    "Only part of {name} is in the graph, as when position embeddings are cut to the length of the example input. Export with that axis dynamic, or pass --ignore {name}."
-                )));
+                self.matcher.findings.push(Finding::note(
+                    "cropped",
+                    format!(
+                        "Only part of {name} is in the graph, as when position embeddings are cut to the length of \
+                     the example input. Export with that axis dynamic, or pass --ignore {name}."
+                    ),
+                ));
                 self.link(at, holder, Layout::Kept);
                 break;
             }

@@ -65,10 +65,18 @@ impl<'m> Tracer<'_, 'm> {
         }
         for group in names::group_by(&folds, |fold| fold.epsilon.map(f64::to_bits)) {
             let modules = names::summary(&group.iter().map(|fold| norms[fold.norm].module).collect_vec());
-            self.matcher.findings.push(Finding::note("fold", match group[0].epsilon {
-                Some(epsilon) => format!("BatchNorm is folded into the layer before it, with epsilon {epsilon:e}: {modules}."),
-                None => format!("Folding {modules} gives other values with every usual epsilon. The export may have stale statistics or another epsilon."),
-            }));
+            self.matcher.findings.push(Finding::note(
+                "fold",
+                match group[0].epsilon {
+                    Some(epsilon) => {
+                        format!("BatchNorm is folded into the layer before it, with epsilon {epsilon:e}: {modules}.")
+                    }
+                    None => format!(
+                        "Folding {modules} gives other values with every usual epsilon. The export may have stale \
+                     statistics or another epsilon."
+                    ),
+                },
+            ));
         }
         Ok(())
     }

@@ -87,9 +87,13 @@ impl<'m> Tracer<'_, 'm> {
         }
         if layout == Layout::Transposed && self.namesake(site) == Some(holder) && self.agrees(held.clone(), stored)? {
             let (name, node) = (self.constant(site.constant).name, site.node);
-            self.matcher.findings.push(Finding::note("layout", format!(
-                "{name} is stored unchanged, but {node} multiplies by it the other way round from its layer: look at transB. If the layer does so too, say so with --rename {name}={name}."
-            )));
+            self.matcher.findings.push(Finding::note(
+                "layout",
+                format!(
+                    "{name} is stored unchanged, but {node} multiplies by it the other way round from its layer: look \
+                 at transB. If the layer does so too, say so with --rename {name}={name}."
+                ),
+            ));
         }
         self.link(at, holder, layout);
         Ok(())

@@ -174,7 +174,8 @@ fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, ma
         .collect_vec();
     let message = || {
         format!(
-            "The {side} stores {}, but no node of its graph reads that. If a layer was removed on purpose, name it with --ignore.",
+            "The {side} stores {}, but no node of its graph reads that. If a layer was removed on purpose, name \
+             it with --ignore.",
             names::summary(&unread)
         )
     };

@@ -201,7 +201,10 @@ impl<'a, 'm> Tracer<'a, 'm> {
         let is_same = if theirs.is_empty() { factor == 1.0 } else { theirs.contains(&factor) };
         (!is_same).then(|| {
             let (side, node, other) = (self.side, site.node, theirs.first().unwrap_or(&1.0));
-            format!("in the {side}, {node} multiplies it by {attribute} = {factor}, not {other}. If the model does so too, check it with `parity`")
+            format!(
+                "in the {side}, {node} multiplies it by {attribute} = {factor}, not {other}. If the model does so \
+                 too, check it with `parity`"
+            )
         })
     }
 }

@@ -1,4 +1,5 @@
-//! What only a run can show: integers that outgrow rten's 32 bits, and an old Softmax over several axes.
+//! What only a run can show: integers that outgrow rten's 32 bits, an old Softmax over several axes, and the values
+//! on which a few of its operators go their own way.
 
 use foldhash::{HashMap, HashSet};
 use rten::Value;
@@ -17,6 +18,7 @@ pub struct Watch<'a> {
     /// Nodes whose integer result may be larger than their operands.
     growing: Vec<&'a Node>,
     old_softmaxes: Vec<&'a Node>,
+    quirky: Vec<&'a Node>,
 }
 
 impl<'a> Watch<'a> {
@@ -45,12 +47,13 @@ impl<'a> Watch<'a> {
             integers.extend(outputs.map(|(_, name)| name.as_str()));
         }
         let opset = graph.opset("").unwrap_or_default();
-        Self { growing, old_softmaxes: graph.nodes.iter().filter(|node| is_old_softmax(node, opset)).collect() }
+        let quirky = graph.nodes.iter().filter(|node| has_quirk(node)).collect();
+        Self { growing, quirky, old_softmaxes: graph.nodes.iter().filter(|node| is_old_softmax(node, opset)).collect() }
     }
 
     /// The values that `obstacle` needs.
     pub fn values(&self) -> impl Iterator<Item = &'a str> {
-        let inputs = self.growing.iter().chain(&self.old_softmaxes).flat_map(|node| &node.inputs);
+        let inputs = self.growing.iter().chain(&self.old_softmaxes).chain(&self.quirky).flat_map(|node| &node.inputs);
         inputs.map(String::as_str).filter(|name| !name.is_empty())
     }
 
@@ -60,6 +63,9 @@ impl<'a> Watch<'a> {
         if let Some(node) = self.growing.iter().find(overflows) {
             return Some(format!("the integers of {node} may need more than 32 bits"));
         }
+        if let Some(why) = self.quirky.iter().find_map(|node| quirk_met(node, operands(node).first()?)) {
+            return Some(why);
+        }
         let spans_axes = |node: &&&Node| operands(node).iter().any(|it| axis(node) + 1 != it.ndim() as i64);
         self.old_softmaxes.iter().find(spans_axes).map(|node| format!("{node} spans several axes in its opset"))
     }
@@ -68,7 +74,38 @@ impl<'a> Watch<'a> {
 /// Whether a node might need watching, whatever its operands are.
 pub fn may_concern(node: &Node, opset: i64) -> bool {
     let makes_integers = matches!(cast_target(node), Some(Dtype::I64 | Dtype::I32)) || node.is("CastLike");
-    ARITHMETIC.contains(&&*node.op) || makes_integers || is_old_softmax(node, opset)
+    ARITHMETIC.contains(&&*node.op) || makes_integers || is_old_softmax(node, opset) || has_quirk(node)
+}
+
+fn has_quirk(node: &Node) -> bool {
+    ["Sign", "ArgMax", "ArgMin"].iter().any(|op| node.is(op))
+        || node.is("Cast") && cast_target(node) == Some(Dtype::Bool)
+}
+
+fn quirk_met(node: &Node, operand: &Value) -> Option<String> {
+    let values = numbers(operand);
+    let (is_met, what) = match node.op.as_str() {
+        "Sign" => (values.contains(&0.0), "the sign of zero"),
+        "Cast" => {
+            (values.iter().any(|&value| value != 0.0 && value != 1.0), "a boolean from a number other than 0 or 1")
+        }
+        _ => (has_tied_extreme(node, &operand.shape(), &values), "one of several equal values"),
+    };
+    is_met.then(|| format!("{node} needs {what}"))
+}
+
+fn has_tied_extreme(node: &Node, shape: &[usize], values: &[f64]) -> bool {
+    let axis = if node.attribute("axis").is_some() { axis(node) } else { 0 };
+    let Some(axis) = axis.checked_rem_euclid(shape.len() as i64).filter(|_| !values.is_empty()) else { return false };
+    let step: usize = shape[axis as usize + 1..].iter().product();
+    let pick = if node.is("ArgMax") { f64::max } else { f64::min };
+    values.chunks(step * shape[axis as usize]).any(|block| {
+        (0..step).any(|start| {
+            let lane = || block[start..].iter().copied().step_by(step);
+            let extreme = lane().reduce(pick);
+            lane().filter(|&value| Some(value) == extreme).count() > 1
+        })
+    })
 }
 
 fn is_old_softmax(node: &Node, opset: i64) -> bool {
@@ -79,12 +116,18 @@ fn axis(node: &Node) -> i64 {
     if let Some(Attribute::Int(axis)) = node.attribute("axis") { *axis } else { -1 }
 }
 
-fn magnitudes(value: &Value) -> Vec<f64> {
+fn numbers(value: &Value) -> Vec<f64> {
     match value {
-        Value::Int32Tensor(tensor) => tensor.iter().map(|&it| f64::from(it).abs()).collect(),
-        Value::FloatTensor(tensor) => tensor.iter().map(|&it| f64::from(it).abs()).collect(),
+        Value::Int32Tensor(tensor) => tensor.iter().map(|&it| it.into()).collect(),
+        Value::FloatTensor(tensor) => tensor.iter().map(|&it| it.into()).collect(),
+        Value::Int8Tensor(tensor) => tensor.iter().map(|&it| it.into()).collect(),
+        Value::UInt8Tensor(tensor) => tensor.iter().map(|&it| it.into()).collect(),
         _ => Vec::new(),
     }
+}
+
+fn magnitudes(value: &Value) -> Vec<f64> {
+    numbers(value).into_iter().map(f64::abs).collect()
 }
 
 /// No element of the result is larger than this.

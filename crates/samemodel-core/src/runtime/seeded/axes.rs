@@ -43,7 +43,7 @@ impl Role {
             _ if has("total") || has("past") && has("+") => Self::AllTokens,
             _ if has("past") && at > 0 => Self::PastTokens,
             _ if has("channel") => Self::Channels,
-            0 => Self::Batch,
+            0 if has("batch") || !["seq", "time", "frame"].into_iter().any(has) => Self::Batch,
             2.. if rank >= 4 && !is_cache => Self::Pixels,
             _ if is_float && !is_cache => Self::Samples,
             _ => Self::Tokens,
@@ -76,6 +76,13 @@ struct Axis {
     follows: bool,
     /// The size at which one of the two graphs fixes it.
     pinned: Option<u64>,
+}
+
+impl Axis {
+    /// Exporters that are given no name number an input's first axis, and all such axes are the one batch.
+    fn is_named_as_batch(&self) -> bool {
+        self.name.to_lowercase().contains("batch") || self.name.contains(['_', '['])
+    }
 }
 
 enum Extent {
@@ -147,6 +154,7 @@ impl Axes {
         let own_size = |(index, axis): (usize, &Axis)| {
             let step = match axis.role {
                 _ if axis.follows => 0,
+                Role::Batch if scale == Scale::Distinct && !axis.is_named_as_batch() => 1,
                 Role::Pixels if scale == Scale::Distinct => 32,
                 Role::Tokens | Role::Samples if scale == Scale::Distinct => 2,
                 _ => 0,
@@ -191,6 +199,14 @@ impl Axes {
 
     pub fn batch_size(&self, name: &str, sizes: &Sizes) -> Option<u64> {
         self.axes.iter().position(|axis| axis.name == name && axis.role == Role::Batch).map(|at| sizes.of_axes[at])
+    }
+
+    pub fn is_any_pinned(&self) -> bool {
+        self.axes.iter().any(|axis| axis.pinned.is_some())
+    }
+
+    pub fn channels(&self) -> impl Iterator<Item = &str> {
+        self.axes.iter().filter(|axis| axis.role == Role::Channels).map(|axis| axis.name.as_str())
     }
 
     pub fn unvaried(&self, tried: &[Sizes]) -> Vec<Unvaried<'_>> {

@@ -20,6 +20,7 @@ pub struct Request<'a> {
     pub table_rows: Option<u64>,
     pub length: u64,
     pub is_mild: bool,
+    pub round: u64,
     pub seed: u64,
 }
 
@@ -86,15 +87,18 @@ impl Request<'_> {
             Some(rows) if dtypes.iter().all(|dtype| dtype.width() >= 4) => rows,
             _ if has(&["type", "segment"]) => 2 - u64::from(self.is_mild),
             _ if self.is_mild => 2,
+            _ if dtypes == [Dtype::U8; 2] => 256,
             _ => USUAL_BOUND,
         };
+        // Later rounds pad more and start later, so that a batch of one shows an input that is ignored.
+        let shift = if self.is_mild { 0 } else { self.round };
         let number = |at: u64| match (at / width, at % width) {
             // Each row has more padding than the last, and none is all padding.
-            (row, column) if has(&["mask"]) => f64::from(self.shape.len() != 2 || column == 0 || column + row < width),
+            (row, column) if has(&["mask"]) => f64::from(column == 0 || column + (row + shift) % width < width),
             _ if is_float && self.is_mild => 1.0 - random.uniform(),
             _ if is_float => random.bell(),
-            (_, column) if has(&["position"]) => column as f64,
-            _ if has(&["len"]) => self.length as f64,
+            (_, column) if has(&["position"]) => (column + shift) as f64,
+            _ if has(&["len"]) => self.length.saturating_sub(if self.is_mild { 0 } else { at }).max(1) as f64,
             // The last row of a table is the first to be lost.
             (0, 0) if count > 1 => (bound - 1) as f64,
             _ => (random.uniform() * bound as f64).floor(),

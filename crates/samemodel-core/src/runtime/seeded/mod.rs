@@ -40,6 +40,7 @@ pub fn feeds(programs: [&Program; 2], sizes: &Sizes, round: usize, attempt: Atte
             table_rows: elements::table_rows(&programs[0].graph, name),
             length: sizes.length,
             is_mild: attempt.is_mild,
+            round: round as u64,
             seed: (round as u64) << 32 | index as u64,
         };
         for (feed, tensor) in feeds.iter_mut().zip(request.tensors()?) {
