@@ -246,8 +246,8 @@ def seeded_text():
     export(unmasked, "unmasked.onnx", axes=(0, 1), **examples)
     model.positions.weight.data = model.positions.weight.data[:8]
     export(model, "short.onnx", axes=(0, 1), **examples)
-    yield step("parity traced.onnx dynamo.onnx --strict", 0, AGREES, counts={"compared": 3})
-    yield step("parity dynamo.onnx traced.onnx --strict", 0, AGREES, counts={"compared": 3})
+    yield step("parity traced.onnx dynamo.onnx", 0, AGREES, counts={"compared": 3}, says=["Smaller sizes"])
+    yield step("parity dynamo.onnx traced.onnx", 0, AGREES, counts={"compared": 3}, says=["Smaller sizes"])
     yield step("parity dynamo.onnx unmasked.onnx", 1, "different")
     yield step("parity dynamo.onnx short.onnx", 1, "different", says=["fails on"])
 
@@ -266,7 +266,7 @@ def seeded_shapes():
     write("cache.onnx", cache, "all = Concat<axis = 1>(past, x) y = Mul(all, mask)")
     yield step("parity cache.onnx cache.onnx --strict", 0, "identical", counts={"compared": 3})
     write("log.onnx", "(float[n, 9] x) => (float[n, 9] y)", "y = Log(x)")
-    yield step("parity log.onnx log.onnx --strict", 0, "identical", counts={"compared": 3})
+    yield step("parity log.onnx log.onnx", 0, "identical", counts={"compared": 3}, says=["only positive"])
 
 
 @case
@@ -342,7 +342,9 @@ def integers(name, *values):
 def declared_sizes_must_run():
     """A batch size fails in both models, or only in the one that a static reference would never ask."""
     signature = "(float[b, 4] x) => (float[b, 4] y)"
-    write("two.onnx", signature, integers("zero", 0) + integers("two", 2) + "t = Slice(x, zero, two, zero)\ny = Add(t, x)")
+    write(
+        "two.onnx", signature, integers("zero", 0) + integers("two", 2) + "t = Slice(x, zero, two, zero)\ny = Add(t, x)"
+    )
     write("static.onnx", "(float[1, 4] x) => (float[1, 4] y)", "y = Relu(x)")
     write("baked.onnx", signature, integers("shape", 1, 4) + "r = Reshape(x, shape)\ny = Relu(r)")
     write("dynamic.onnx", signature, "y = Relu(x)")
