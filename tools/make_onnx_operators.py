@@ -13,13 +13,15 @@ from onnx.defs import OpSchema
 TABLE = Path(__file__).resolve().parents[1] / "crates/samemodel-core/src/judge/graph/operators.tsv"
 
 
+def kind(attribute: OpSchema.Attribute) -> str:
+    return str(attribute.type).removeprefix("AttrType.").lower()
+
+
 def row(schema: OpSchema) -> list[object]:
     head: list[object] = [schema.domain, schema.name, schema.since_version]
     if schema.deprecated:
         return head
-    attributes = (
-        f"{'!' * each.required}{name}:{each.type.name.lower()}" for name, each in sorted(schema.attributes.items())
-    )
+    attributes = (f"{'!' * each.required}{name}:{kind(each)}" for name, each in sorted(schema.attributes.items()))
     return [*head, schema.min_input, schema.max_input, schema.min_output, schema.max_output, *attributes]
 
 
