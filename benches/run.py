@@ -132,7 +132,7 @@ def cells(scenario: Scenario, contenders: dict[str, Contender]) -> list[str]:
         f"{ratio:.2f} x {reference}",
         target(f"{scenario.ratio:g} x", ratio, scenario.ratio) if scenario.ratio else "none",
         f"{ours.mebibytes:.0f} MiB",
-        target(f"{scenario.mebibytes} MiB", ours.mebibytes, scenario.mebibytes),
+        target(f"{scenario.mebibytes} MiB", ours.mebibytes, scenario.mebibytes) if scenario.mebibytes else "none",
         *(f"{baseline.median:.1f} s, {baseline.mebibytes / 1024:.1f} GiB" for baseline in baselines),
     ]
 

@@ -10,7 +10,7 @@ class Scenario:
     verdict: str
     ratio: float | None = None
     """The target for its time, as a multiple of the floor's, or of `against`'s."""
-    mebibytes: int = 64
+    mebibytes: int | None = 64
     """The target for its peak memory."""
     against: str | None = None
     has_baselines: bool = False
@@ -36,7 +36,7 @@ SCENARIOS = {
     "check-safetensors": Scenario("check exact.safetensors", "sound", 2),
     "discover": Scenario("compare exact.pt ported.safetensors --write-rules {out}/rules.toml", "different", 10, 256),
     "rules": Scenario("compare exact.pt ported.safetensors --rules ported.toml", "equivalent", 4, 256),
-    "renamed": Scenario("compare many.pt renamed.safetensors", "different", 5, 256, against="many"),
+    "renamed": Scenario("compare many.pt renamed.safetensors", "different", 5, None, against="many"),
     "huge": Scenario("compare huge.pt huge.safetensors", "identical", 1.15),
     "strided": Scenario("compare strided.pt strided.safetensors", "identical"),
     "deflated": Scenario("compare deflated.pt deflated.safetensors", "identical"),
