@@ -1,8 +1,8 @@
 """Records the operators that the installed onnx package defines.
 
 After a line with the newest IR version, each line is one version of one operator: its domain, name and first opset, the
-least and most inputs and outputs, and its attributes with their types. A `!` marks one that is required. An operator
-that was withdrawn has only the first three fields.
+least and most inputs and outputs, a mark for each input and each output, and its attributes with their types.
+A `!` marks one that is required. An operator that was withdrawn has only the first three fields.
 """
 
 from pathlib import Path
@@ -22,7 +22,9 @@ def row(schema: OpSchema) -> list[object]:
     if schema.deprecated:
         return head
     attributes = (f"{'!' * each.required}{name}:{kind(each)}" for name, each in sorted(schema.attributes.items()))
-    return [*head, schema.min_input, schema.max_input, schema.min_output, schema.max_output, *attributes]
+    single = OpSchema.FormalParameterOption.Single
+    marks = ("".join("!" if it.option == single else "?" for it in ends) for ends in (schema.inputs, schema.outputs))
+    return [*head, schema.min_input, schema.max_input, schema.min_output, schema.max_output, *marks, *attributes]
 
 
 def main() -> None:

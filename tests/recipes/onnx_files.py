@@ -135,6 +135,8 @@ def invalid_graph():
         "withdrawn": one("Upsample", ["x", "x"]),
         "imports no opset": one("Relu", domain="com.example"),
         "at least 2": one("Add"),
+        "required input 0 empty": one("Relu", [""]),
+        "required output 0 empty": by_hand([make_node("Relu", ["x"], ["y"]), make_node("Relu", ["x"], [""])]),
         "unknown attribute": one("Relu", slope=1),
         "lacks the attribute to": one("Cast"),
         "not of type float": one("LeakyRelu", alpha=1),

@@ -44,7 +44,9 @@ pub fn fault(node: &Node, opset: i64) -> Option<String> {
             None => CHECKED_DOMAINS.contains(&&*node.domain).then(|| "is not a known operator".to_owned()),
         };
     };
-    let Some((counts, attributes)) = row.split_at_checked(4) else {
+    let Some((counts, (places, attributes))) =
+        row.split_at_checked(4).and_then(|(counts, rest)| Some((counts, rest.split_at_checked(2)?)))
+    else {
         return Some(format!("was withdrawn in opset {since}"));
     };
     let bounds = counts.iter().filter_map(|count| count.parse::<usize>().ok()).tuples();
@@ -52,6 +54,11 @@ pub fn fault(node: &Node, opset: i64) -> Option<String> {
         if !(least..=most).contains(&names.len()) {
             let (limit, count) = if names.len() < least { ("least", least) } else { ("most", most) };
             return Some(format!("has {}, but takes at {limit} {count}", crate::names::counted(names.len(), what)));
+        }
+    }
+    for (places, (what, names)) in places.iter().zip([("input", &node.inputs), ("output", &node.outputs)]) {
+        if let Some(at) = places.chars().zip(names).position(|(place, name)| place == '!' && name.is_empty()) {
+            return Some(format!("leaves its required {what} {at} empty"));
         }
     }
     let declared = attributes.iter().filter_map(|attribute| attribute.split_once(':'));
