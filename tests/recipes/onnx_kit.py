@@ -7,10 +7,41 @@ import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
+from torch import nn
 
 from kit import step, with_folder
 
 EXPORTERS = ["dynamo", "traced"]
+
+
+class Model(nn.Module):
+    """Members by keyword, and a function of the model and its input. Its state is saved as a.pt."""
+
+    def __init__(self, compute, **members):
+        super().__init__()
+        self.compute = compute
+        for name, member in members.items():
+            setattr(self, name, member)
+        torch.save(self.state_dict(), "a.pt")
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+def trained(module):
+    for tensor in module.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5, 1.5)
+    return module
+
+
+def attention(bias=True):
+    layers = {name: nn.Linear(8, 8, bias) for name in "qkv"}
+    return Model(lambda m, x: (m.q(x) @ m.k(x).transpose(1, 2)).softmax(-1) @ m.v(x), **layers)
+
+
+def two_layers():
+    return Model(lambda m, x: m.fc2(m.fc1(x).tanh()), fc1=nn.Linear(6, 6), fc2=nn.Linear(6, 6))
 
 
 def export(model, example, path, external=False):

@@ -8,6 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from kit import EXTRA, IGNORED, MISSING, case, differs, equivalent, nudged, prefixed, save_st, step, without
 from onnx_kit import (
+    Model,
+    attention,
     crossed,
     edited,
     export,
@@ -16,40 +18,12 @@ from onnx_kit import (
     nodes,
     other,
     same,
+    trained,
+    two_layers,
     with_attribute,
     with_weight,
     without_hints,
 )
-
-
-class Model(nn.Module):
-    """Members by keyword, and a function of the model and its input. Its state is saved as a.pt."""
-
-    def __init__(self, compute, **members):
-        super().__init__()
-        self.compute = compute
-        for name, member in members.items():
-            setattr(self, name, member)
-        torch.save(self.state_dict(), "a.pt")
-
-    def forward(self, x):
-        return self.compute(self, x)
-
-
-def trained(module):
-    for tensor in module.state_dict().values():
-        if tensor.is_floating_point():
-            tensor.uniform_(0.5, 1.5)
-    return module
-
-
-def attention(bias=True):
-    layers = {name: nn.Linear(8, 8, bias) for name in "qkv"}
-    return Model(lambda m, x: (m.q(x) @ m.k(x).transpose(1, 2)).softmax(-1) @ m.v(x), **layers)
-
-
-def two_layers():
-    return Model(lambda m, x: m.fc2(m.fc1(x).tanh()), fc1=nn.Linear(6, 6), fc2=nn.Linear(6, 6))
 
 
 @case

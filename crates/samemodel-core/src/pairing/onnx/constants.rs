@@ -27,6 +27,12 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     if constant.is_marked_as_transient() || tensor.elements() == 0 {
         return Ok(true);
     }
+    if !is_named && !constant.sites.is_empty() && wiring.sites_of(at).all(|site| is_cell_state(wiring, site)) {
+        let profile = meter.profiles(&[Survey { tensor, moments: false, checksum: false }])?.remove(0);
+        if profile.zeros == tensor.elements() {
+            return Ok(true);
+        }
+    }
     if is_float && is_named && (wiring.is_from_torch || item.name.contains('.')) || any_site(is_matrix_operand) {
         return Ok(false);
     }
@@ -34,7 +40,7 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     let is_parameter = any_site(|site| site.key().is_some() && !["Add", "Mul", "Gather"].contains(&&*site.node.op));
     if !is_float && tensor.dtype.width() > 1
         || tensor.elements() == 1 && !is_parameter
-        || constant.is_read && wiring.sites_of(at).next().is_some() && wiring.sites_of(at).all(is_setting)
+        || wiring.sites_of(at).next().is_some() && wiring.sites_of(at).all(is_setting)
     {
         return Ok(true);
     }
@@ -47,6 +53,12 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     }
     let is_arithmetic = any_site(|site| ["Add", "Sub", "Mul", "Div", "Gather"].contains(&&*site.node.op));
     Ok(filling.is_some() && !is_arithmetic || is_mask(&profile, tensor.elements()) || is_series(tensor)?)
+}
+
+/// Where LSTMCell and its kin read their hidden state and their cell state.
+fn is_cell_state(wiring: &Wiring, site: &Site) -> bool {
+    site.module.as_ref().is_some_and(|module| wiring.cells.contains(module))
+        && (site.node.is("Mul") || site.node.is("Gemm") && site.input == 0)
 }
 
 fn is_matrix_operand(site: &Site) -> bool {

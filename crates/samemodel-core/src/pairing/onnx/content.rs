@@ -39,8 +39,9 @@ impl Tracer<'_, '_> {
                 by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(site, it));
             let (used, open): (Vec<_>, Vec<_>) = alike.partition(|&it| self.is_spoken_for(it));
             let members = module.iter().flat_map(|it| self.directory.members(it)).map(|(_, at)| *at);
-            let own = members.filter(|holder| open.contains(holder)).collect_vec();
+            let own = members.filter(|holder| open.contains(holder)).unique().collect_vec();
             if self.claim_first_equal(at, &own)? {
+                unplaced.extend((own.len() > 1).then_some(slot.name));
                 continue;
             }
             // A layer that the other model lacks is extra, even if it equals one that it has.
@@ -66,6 +67,18 @@ impl Tracer<'_, '_> {
             ));
         }
         Ok(())
+    }
+
+    pub fn admit_open_layouts(&mut self) {
+        let open = self.turned_by_value.iter().copied().unique().collect_vec();
+        if !open.is_empty() {
+            let message = format!(
+                "The graph does not say which way round {} must lie, so values alone chose, which cannot show a wrong \
+                 transposition. `parity` can.",
+                names::summary(&open)
+            );
+            self.matcher.findings.push(Finding::warning("by-content", message));
+        }
     }
 
     fn shortlist(&self, mut holders: Vec<usize>, stored: &Tensor, prints: &mut Prints) -> Result<Vec<usize>> {

@@ -22,7 +22,7 @@ const NEAREST: usize = 8;
 const SAMPLED: u64 = 4;
 
 pub fn may_be_folded(site: &Site) -> bool {
-    ["Conv", "ConvTranspose", "Gemm"].iter().any(|op| site.node.is(op))
+    ["Conv", "ConvTranspose", "Gemm"].contains(&site.op())
 }
 
 /// A BatchNorm of the other model that no node of the graph reads.
@@ -141,7 +141,7 @@ impl<'m> Tracer<'_, 'm> {
                     return Ok(Some((Fold { epsilon: Some(epsilon), ..fold }, first)));
                 }
             }
-            likeliest = hinted.filter(|_| named.is_some() || !site.node.is("Gemm")).map(|_| (first, first));
+            likeliest = hinted.filter(|_| named.is_some() || site.op() != "Gemm").map(|_| (first, first));
         }
         Ok(likeliest)
     }

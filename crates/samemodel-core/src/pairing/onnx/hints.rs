@@ -20,7 +20,7 @@ impl<'m> Tracer<'_, 'm> {
             let is_its_own = bias.alias.is_some()
                 || self.wiring.sites_of(bias.constant).filter(|it| it.alias.is_none()).count() == 1;
             let (module, key) = split(bias.alias.unwrap_or(self.constant(bias.constant).name));
-            (is_its_own && key == "bias").then(|| module.to_owned())
+            (is_its_own && (key == "bias" || key == "weight" && site.normalises())).then(|| module.to_owned())
         };
         let holds_tensors = |module: &String| !self.directory.members(module).is_empty();
         site.module.clone().filter(holds_tensors).or_else(by_bias).or_else(|| site.module.clone())
@@ -29,7 +29,11 @@ impl<'m> Tracer<'_, 'm> {
     /// The holders that a PyTorch layer would use at this site.
     pub fn conventional(&self, site: &Site) -> Vec<usize> {
         let Some((module, key)) = self.module(site).zip(site.key()) else { return Vec::new() };
-        let own = self.directory.find(&module, key).collect_vec();
+        let mut own = self.directory.find(&module, key).collect_vec();
+        // MultiheadAttention reads the tensors of its `out_proj` without calling it.
+        if own.is_empty() && split(split(self.constant(site.constant).name).0).1 == "out_proj" {
+            own.extend(self.directory.find(&join(&module, "out_proj"), key));
+        }
         let found = if own.is_empty() { self.directory.other_ends(&join(&module, key)).collect() } else { own };
         found.into_iter().filter(|&holder| self.fits(site, holder)).unique().collect()
     }
@@ -41,7 +45,11 @@ impl<'m> Tracer<'_, 'm> {
     }
 
     pub fn follow_hints(&mut self, is_due: impl Fn(&Site) -> bool) -> Result<()> {
-        let identified = self.wiring.sites.iter().filter_map(|site| Some((self.module(site), self.identity(site)?)));
+        let identified = self.wiring.sites.iter().filter_map(|site| {
+            // Each input of a normalisation has its role, so a tensor in another one's place excuses nothing.
+            let is_in_place = |holder: &usize| !site.normalises() || self.conventional(site).contains(holder);
+            Some((self.module(site), self.identity(site).filter(is_in_place)?))
+        });
         let identified: HashSet<_> = identified.collect();
         for at in self.untraced() {
             let site = self.site(at);
@@ -56,6 +64,12 @@ impl<'m> Tracer<'_, 'm> {
             let mut expected = self.conventional(site);
             expected.retain(|&holder| !identified.contains(&(module.clone(), holder)));
             match expected[..] {
+                [holder] if identity.is_some_and(|it| it != holder) && self.is_miswired(site, holder)? => {
+                    let (side, node, wanted) = (self.side, site.node, self.holder(holder).name);
+                    let found = self.constant(site.constant).name;
+                    let reason = format!("in the {side}, {node} reads {found} where {wanted} belongs");
+                    self.put(at, &[holder], Vec::new(), Err(reason));
+                }
                 // GroupNorm is exported with a neutral InstanceNormalization before its own weights.
                 [holder] if identity.is_some() || !site.node.is("InstanceNormalization") => self.claim(at, holder)?,
                 _ => drop(self.claim_first_equal(at, &expected)?),
@@ -64,11 +78,22 @@ impl<'m> Tracer<'_, 'm> {
         Ok(())
     }
 
+    /// Whether the graph stores `holder` under its name, but `site` reads other values.
+    fn is_miswired(&self, site: &Site, holder: usize) -> Result<bool> {
+        let Some((stored, held)) = self.stored(site).zip(self.held(holder)) else { return Ok(false) };
+        Ok(self.is_spoken_for(holder)
+            && self.namesakes.values().contains(&holder)
+            && !self.agrees(self.layout(site, holder)?.apply(held, stored.shape()), stored)?)
+    }
+
     /// Says that `site` reads `holder`, whatever their values.
     pub fn claim(&mut self, at: usize, holder: usize) -> Result<()> {
         let site = self.site(at);
         let Some((stored, held)) = self.stored(site).zip(self.held(holder)) else { return Ok(()) };
         let layout = self.layout(site, holder)?;
+        if self.is_layout_open(site, holder, layout) {
+            self.turned_by_value.push(self.holder(holder).name);
+        }
         let is_new = !self.linked.contains_key(&(site.constant, holder));
         let are_both_paired = self.is_spoken_for(holder) && self.matcher.is_linked(self.side, site.constant);
         if is_new
@@ -115,11 +140,12 @@ impl<'m> Tracer<'_, 'm> {
 
     /// Whether the name under which `site` reads its constant was made up.
     pub fn is_anonymous(&self, site: &Site) -> bool {
-        site.alias.map_or(self.wiring.constants[site.constant].is_anonymous, is_made_up)
+        site.alias
+            .map_or(self.wiring.constants[site.constant].is_anonymous, |it| is_made_up(it, self.wiring.is_from_torch))
     }
 
     /// MultiheadAttention keeps Q, K and V in one tensor, which tracing cuts up and reads in that order.
-    pub fn follow_splits(&mut self) {
+    pub fn follow_splits(&mut self) -> Result<()> {
         let open = self.untraced().into_iter().filter(|&at| {
             let site = self.site(at);
             let is_vector = self.stored(site).is_some_and(|it| it.elements() > 1);
@@ -129,6 +155,12 @@ impl<'m> Tracer<'_, 'm> {
         for sites in groups {
             let first = self.site(sites[0]);
             let Some((module, key)) = first.module.as_ref().zip(first.key()) else { continue };
+            // With keys or values of another width, it keeps the three weights apart.
+            let apart = ["q", "k", "v"].map(|it| self.directory.find(module, &format!("{it}_proj_{key}")).next());
+            if sites.len() == apart.len() && apart.iter().all(Option::is_some) {
+                sites.into_iter().zip(apart.into_iter().flatten()).try_for_each(|(at, it)| self.claim(at, it))?;
+                continue;
+            }
             let whole = self.directory.find(module, &format!("in_proj_{key}")).next();
             let Some((holder, held)) = whole.and_then(|it| Some((it, self.held(it)?))) else { continue };
             let is_turned = |at: usize| self.site(at).reads_outputs_first() == Some(false);
@@ -154,5 +186,6 @@ impl<'m> Tracer<'_, 'm> {
                 start += rows;
             }
         }
+        Ok(())
     }
 }

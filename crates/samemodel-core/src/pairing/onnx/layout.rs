@@ -87,6 +87,19 @@ impl Tracer<'_, '_> {
         }))
     }
 
+    /// Whether nothing but its values says that the square `holder` belongs in `layout`.
+    pub fn is_layout_open(&self, site: &Site, holder: usize, layout: Layout) -> bool {
+        let square =
+            self.held(holder).filter(|held| matches!(held.shape(), [rows @ (2..), columns] if rows == columns));
+        square.is_some_and(|held| {
+            self.namesake(site) != Some(holder)
+                && match site.reads_outputs_first() {
+                    Some(_) => self.holds_outputs_first(site, holder, held).is_none(),
+                    None => layout == Layout::Transposed,
+                }
+        })
+    }
+
     fn holds_outputs_first(&self, site: &Site, holder: usize, held: &Tensor) -> Option<bool> {
         if let Some(wiring) = self.other_wiring {
             return wiring.sites_of(holder).find_map(Site::reads_outputs_first);
@@ -96,12 +109,14 @@ impl Tracer<'_, '_> {
         let is_borrowed = self.is_spoken_for(holder)
             && !self.linked.contains_key(&(site.constant, holder))
             && !self.conventional(site).contains(&holder);
+        let (is_weight, is_square) = (name.ends_with("weight"), held.shape()[0] == held.shape()[1]);
         match site.made_from() {
-            _ if is_borrowed || !name.ends_with("weight") => None,
-            Some((_, "aten.linear.default")) => Some(true),
+            _ if is_borrowed => None,
+            Some((_, "aten.linear.default")) if is_weight || is_square => Some(true),
+            _ if !is_weight => None,
             Some(("transformers.pytorch_utils.Conv1D", _)) => Some(false),
             Some((_, op)) if op.contains("mm.") || op.contains("matmul") => None,
-            _ => self.conventions.has_outputs_first(split(name).0, held.shape()[0] == held.shape()[1]),
+            _ => self.conventions.has_outputs_first(split(name).0, is_square),
         }
     }
 }

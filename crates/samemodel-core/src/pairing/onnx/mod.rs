@@ -9,6 +9,7 @@ mod folding;
 mod hints;
 mod layout;
 mod likeness;
+mod liveness;
 mod recurrent;
 mod tracer;
 mod wiring;
@@ -22,7 +23,7 @@ use super::matcher::{Link, Matcher};
 use super::slot::{Expected, Role, Side, Slot};
 use crate::fault::Result;
 use crate::measure::Meter;
-use crate::model::Model;
+use crate::model::{Dtype, Model};
 use crate::report::{Finding, Step, Verdict};
 use crate::{glob, names};
 use directory::Directory;
@@ -62,6 +63,9 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
         let directory = Directory::of(models[side.other()], side.other(), matcher, other_wiring);
         trace(Tracer::new(matcher, side, wiring, other_wiring, &directory, policy.tolerance, meter))?;
         matcher.findings.extend(unread_weights(side, wiring, other_wiring, matcher));
+        for side in Side::BOTH {
+            matcher.findings.extend(narrowed_weights(side, &wirings, matcher, policy));
+        }
     }
     Ok(())
 }
@@ -72,9 +76,10 @@ fn trace(mut tracer: Tracer) -> Result<()> {
     tracer.follow_hints(|site| !folding::may_be_folded(site))?;
     tracer.follow_folds()?;
     tracer.follow_hints(folding::may_be_folded)?;
-    tracer.follow_splits();
+    tracer.follow_splits()?;
     tracer.follow_content()?;
     tracer.follow_merges()?;
+    tracer.admit_open_layouts();
     tracer.excuse_zero_biases()
 }
 
@@ -160,6 +165,35 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
     Ok(())
 }
 
+/// The weights that lose precision in a Cast node of the graph on `side`, and not in the other model.
+fn narrowed_weights(side: Side, wirings: &[Option<Wiring>; 2], matcher: &Matcher, policy: &Policy) -> Option<Finding> {
+    let casts = |side: Side, link: &Link| {
+        let at = link.place(side);
+        let sites = wirings[side].iter().flat_map(move |wiring| wiring.sites_of(at));
+        // A mask or a table of indices may well be stored as floats.
+        sites.filter_map(|site| site.narrowed.filter(|to| to.float().is_some() || site.key().is_some())).collect_vec()
+    };
+    let (mut narrowed, mut is_allowed) = (Vec::new(), policy.tolerance.allow_rounding);
+    for link in
+        matcher.links.iter().filter(|it| Side::BOTH.iter().all(|&side| !matcher.slots[side][it.place(side)].ignored))
+    {
+        let (theirs, other) = (casts(side.other(), link), matcher.slots[side.other()][link.place(side.other())]);
+        let is_new = |to: &Dtype| !theirs.contains(to) && other.item.tensor().is_some_and(|it| it.dtype != *to);
+        for to in casts(side, link).into_iter().filter(is_new).dedup() {
+            is_allowed &= to.float().is_some();
+            narrowed.push(format!("{} to {to}", other.name));
+        }
+    }
+    (!narrowed.is_empty()).then(|| {
+        let message = format!("The {side}'s graph casts {} before use.", names::first_few(&narrowed));
+        if is_allowed {
+            Finding { verdict: Some(Verdict::Close), ..Finding::note("cast", message) }
+        } else {
+            Finding::different("cast", format!("{message} If a narrower float is meant, pass --allow-cast."))
+        }
+    })
+}
+
 fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, matcher: &Matcher) -> Option<Finding> {
     let is_unread = |link: &&Link| {
         let at = [link.sources[0], link.export];
@@ -174,8 +208,8 @@ fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, ma
         .collect_vec();
     let message = || {
         format!(
-            "The {side} stores {}, but no node of its graph reads that. If a layer was removed on purpose, name \
-             it with --ignore.",
+            "The {side} stores {}, but no node that leads to an output reads that. If a layer was removed on \
+             purpose, name it with --ignore.",
             names::summary(&unread)
         )
     };

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use smallvec::smallvec;
 
-use super::directory::Directory;
+use super::directory::{Directory, split};
 use super::layout::{Conventions, Layout};
 use super::wiring::{Site, Wiring};
 use crate::fault::Result;
@@ -33,6 +33,8 @@ pub struct Tracer<'a, 'm> {
     pub is_traced: Vec<bool>,
     /// For a constant and a holder, their link.
     pub linked: HashMap<(usize, usize), usize>,
+    /// The square holders whose values alone chose their layout.
+    pub turned_by_value: Vec<&'m str>,
 }
 
 /// A constant's value, worked out from one or more holders.
@@ -79,6 +81,7 @@ impl<'a, 'm> Tracer<'a, 'm> {
             namesakes,
             is_traced,
             linked,
+            turned_by_value: Vec::new(),
         }
     }
 
@@ -170,7 +173,8 @@ impl<'a, 'm> Tracer<'a, 'm> {
     ) {
         let (site, first) = (self.site(at), holders[0]);
         self.is_traced[at] = true;
-        let expected = self.scaled_otherwise(site, first).map_or(expected, Err);
+        let expected =
+            self.scaled_otherwise(site, first).or_else(|| self.added_otherwise(site, first)).map_or(expected, Err);
         let is_plain =
             holders.len() == 1 && !matches!(expected, Ok(Expected::Reversed(_))) && !via.contains(&Step::Split);
         let earlier = self.linked.get(&(site.constant, first)).copied();
@@ -191,6 +195,15 @@ impl<'a, 'm> Tracer<'a, 'm> {
             Some(link) => drop(self.matcher.links.swap_remove(link)),
             None => drop(self.linked.insert((site.constant, first), self.matcher.links.len() - 1)),
         }
+    }
+
+    /// A layer's bias that is stored as a column is added along the wrong axis.
+    fn added_otherwise(&self, site: &Site, holder: usize) -> Option<String> {
+        let (stored, held) = (self.stored(site)?.shape(), self.held(holder)?.shape());
+        let is_bias = site.is_row && split(self.holder(holder).name).1 == "bias";
+        (is_bias && matches!((held, stored), ([(2..)], [_, .., 1]))).then(|| {
+            format!("in the {} it has the shape {stored:?}, so {} adds it along another axis", self.side, site.node)
+        })
     }
 
     /// A Gemm that multiplies a weight by a factor computes with another weight.

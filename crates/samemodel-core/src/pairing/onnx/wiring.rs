@@ -1,23 +1,27 @@
 //! Where a graph reads each of its constants, and what the exporter noted there.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
+use super::liveness::needed_values;
+use crate::formats::onnx_dtype;
 use crate::model::graph::{Attribute, Graph, Metadata, Node};
-use crate::model::{Item, Model};
+use crate::model::{Dtype, Item, Model};
 
 pub struct Wiring<'m> {
     /// One for each of the items that were asked about.
     pub constants: Vec<Constant<'m>>,
     /// In the order of the nodes.
     pub sites: Vec<Site<'m>>,
+    /// The modules that are recurrent cells.
+    pub cells: HashSet<String>,
     pub is_from_torch: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct Constant<'m> {
     pub sites: Vec<usize>,
-    /// A node or an output of the graph reads it.
+    /// An output of the graph depends on it.
     pub is_read: bool,
     /// The exporter made its name up.
     pub is_anonymous: bool,
@@ -34,10 +38,14 @@ pub struct Site<'m> {
     pub alias: Option<&'m str>,
     /// A Transpose on the way exchanged its two axes.
     is_turned: bool,
+    /// The type of a Cast on the way that cannot hold every value of its own.
+    pub narrowed: Option<Dtype>,
     /// The module whose code made the node.
     pub module: Option<String>,
-    /// Of a MatMul: the site of the constant that is added to its result.
+    /// Of a weight: the site of the constant that its node, or an Add after its MatMul, adds.
     pub bias: Option<usize>,
+    /// It is added to a matrix product whose last axis holds the outputs.
+    pub is_row: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +53,7 @@ struct Route<'m> {
     constant: usize,
     alias: Option<&'m str>,
     is_turned: bool,
+    narrowed: Option<Dtype>,
 }
 
 struct Walk<'m, 'a> {
@@ -63,9 +72,14 @@ impl<'m> Wiring<'m> {
             items.iter().enumerate().map(|(at, &item)| (std::ptr::from_ref(item), at)).collect();
         let places = model.items.iter().map(|item| wanted.get(&std::ptr::from_ref(item)).copied()).collect_vec();
         let constants = vec![Constant::default(); items.len()];
-        let wiring = Self { constants, sites: Vec::new(), is_from_torch: graph.producer == "pytorch" };
+        let wiring = Self {
+            constants,
+            sites: Vec::new(),
+            cells: HashSet::default(),
+            is_from_torch: graph.producer == "pytorch",
+        };
         let mut walk = Walk { wiring, items, places: places.into_iter(), scopes: Vec::new() };
-        walk.graph(graph);
+        walk.graph(graph, true);
         walk.wiring
     }
 
@@ -86,7 +100,8 @@ impl<'m> Walk<'m, '_> {
         self.scopes.iter().rev().find_map(|scope| scope.get(value)).copied()
     }
 
-    fn graph(&mut self, graph: &'m Graph) {
+    /// `is_live` unless it lies in a node on which no output depends.
+    fn graph(&mut self, graph: &'m Graph, is_live: bool) {
         let notes: HashMap<_, _> = graph.value_info.iter().map(|info| (&*info.name, &info.metadata)).collect();
         let mut routes = HashMap::default();
         for (number, (name, _)) in graph.constants().enumerate() {
@@ -94,45 +109,57 @@ impl<'m> Walk<'m, '_> {
             let constant = &mut self.wiring.constants[at];
             constant.metadata = notes.get(name).copied();
             let is_made_up = number >= graph.initializers.len() && !name.contains('.')
-                || is_made_up(name)
+                || is_made_up(name, self.wiring.is_from_torch)
                 || constant.origins().next().is_some() && !name.contains('.');
             constant.is_anonymous = is_made_up && !constant.is_marked_as_state();
-            routes.insert(name, Route { constant: at, alias: None, is_turned: false });
+            routes.insert(name, Route { constant: at, alias: None, is_turned: false, narrowed: None });
         }
         self.scopes.push(routes);
         let mut products = HashMap::default();
+        let needed = needed_values(graph);
         for node in &graph.nodes {
-            self.node(node, &mut products);
-            node.subgraphs().for_each(|inner| self.graph(inner));
+            let is_live = is_live && node.outputs.iter().any(|output| needed.contains(&**output));
+            self.node(node, is_live, &mut products);
+            node.subgraphs().for_each(|inner| self.graph(inner, is_live));
         }
         for route in graph.outputs.iter().filter_map(|output| self.route(&output.name)).collect_vec() {
-            self.wiring.constants[route.constant].is_read = true;
+            self.wiring.constants[route.constant].is_read |= is_live;
         }
         self.scopes.pop();
-        graph.functions.iter().for_each(|(_, body)| self.graph(body));
+        graph.functions.iter().for_each(|(_, body)| self.graph(body, is_live));
     }
 
     /// `products` gives, for the result of a MatMul, the site of its weight.
-    fn node(&mut self, node: &'m Node, products: &mut HashMap<&'m str, usize>) {
+    fn node(&mut self, node: &'m Node, is_live: bool, products: &mut HashMap<&'m str, usize>) {
         let output = node.outputs.first().map_or("", String::as_str);
         if let Some(onward) = node.inputs.first().and_then(|input| self.through(node, self.route(input)?, output)) {
             self.scopes.last_mut().map(|scope| scope.insert(output, onward));
             return;
         }
         for (input, value) in node.inputs.iter().enumerate() {
-            let Some(Route { constant, alias, is_turned }) = self.route(value) else { continue };
-            let Wiring { sites, constants, .. } = &mut self.wiring;
+            let Some(Route { constant, alias, is_turned, narrowed }) = self.route(value) else { continue };
+            let Wiring { sites, constants, cells, .. } = &mut self.wiring;
             let at = sites.len();
+            let module = module_of(node);
+            cells.extend(module.as_ref().filter(|_| value.ends_with("weight_hh")).cloned());
+            let mut site =
+                Site { node, input, constant, alias, is_turned, narrowed, module, bias: None, is_row: false };
             if node.is("MatMul") {
                 products.insert(output, at);
-            } else if let Some(&weight) =
-                node.inputs.iter().find_map(|it| products.get(&**it).filter(|_| node.is("Add")))
-            {
-                sites[weight].bias.get_or_insert(at);
             }
-            sites.push(Site { node, input, constant, alias, is_turned, module: module_of(node), bias: None });
+            let weight = if node.is("Add") {
+                node.inputs.iter().find_map(|it| products.get(&**it).copied())
+            } else {
+                let is_beside = |&it: &usize| std::ptr::eq(sites[it].node, node) && sites[it].input == 1;
+                at.checked_sub(1).filter(is_beside).filter(|_| site.key() == Some("bias"))
+            };
+            if let Some(weight) = weight {
+                sites[weight].bias.get_or_insert(at);
+                site.is_row = sites[weight].reads_outputs_first().is_some();
+            }
+            sites.push(site);
             constants[constant].sites.push(at);
-            constants[constant].is_read = true;
+            constants[constant].is_read |= is_live;
         }
     }
 
@@ -142,16 +169,32 @@ impl<'m> Walk<'m, '_> {
         match &*node.op {
             _ if !node.domain.is_empty() => None,
             "Identity" => Some(Route { alias: Some(output), ..route }),
-            "Cast" | "CastLike" => Some(route),
+            "Cast" => {
+                let stored = self.items[route.constant].tensor().map(|tensor| tensor.dtype);
+                let narrowed = stored.and_then(|stored| narrowing(node, stored));
+                // An integer type is the worse loss, whichever Cast comes first.
+                let narrowed = route.narrowed.into_iter().chain(narrowed).min_by_key(|it| it.float().is_some());
+                Some(Route { narrowed, ..route })
+            }
+            "CastLike" => Some(route),
             "Transpose" if is_matrix => Some(Route { is_turned: route.is_turned == is_in_order, ..route }),
             _ => None,
         }
     }
 }
 
-/// Such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`.
-pub fn is_made_up(name: &str) -> bool {
-    name.contains([':', '/']) || !name.contains('.') && name.ends_with(|it: char| it.is_ascii_digit())
+/// The type to which `cast` turns floats of the type `stored`, if it cannot hold them all.
+fn narrowing(cast: &Node, stored: Dtype) -> Option<Dtype> {
+    let Some(Attribute::Int(code)) = cast.attribute("to") else { return None };
+    let (from, to) = (stored.float()?, onnx_dtype((*code).try_into().ok()?)?);
+    to.float().is_none_or(|to| to.unit_roundoff() > from.unit_roundoff() || to.largest() < from.largest()).then_some(to)
+}
+
+/// Such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`. PyTorch never makes up one like `scale1`.
+pub fn is_made_up(name: &str, is_from_torch: bool) -> bool {
+    let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
+    let is_numbered = stem != name && (!is_from_torch || stem.is_empty() || stem.ends_with('_'));
+    name.contains([':', '/']) || !name.contains('.') && is_numbered
 }
 
 fn note<'m>(metadata: &'m Metadata, key_end: &str) -> Option<&'m str> {
@@ -195,13 +238,21 @@ impl<'m> Constant<'m> {
 }
 
 impl Site<'_> {
+    /// Its node's operator, apart from an activation that ONNX Runtime fused with it.
+    pub fn op(&self) -> &str {
+        self.node.op.strip_prefix("Fused").unwrap_or(&self.node.op)
+    }
+
+    pub fn normalises(&self) -> bool {
+        self.node.op.ends_with("Normalization")
+    }
+
     /// What PyTorch's layers call the parameter in this place.
     pub fn key(&self) -> Option<&'static str> {
-        let is_normalisation = self.node.op.ends_with("Normalization");
-        match (&*self.node.op, self.input) {
+        match (self.op(), self.input) {
             ("MatMul" | "Mul", _) | ("Gather", 0) | ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1) => Some("weight"),
             ("Add", _) | ("Gemm" | "Conv" | "ConvTranspose", 2) => Some("bias"),
-            (_, 1..) if is_normalisation => {
+            (_, 1..) if self.normalises() => {
                 ["weight", "bias", "running_mean", "running_var"].get(self.input - 1).copied()
             }
             _ => None,
@@ -211,8 +262,7 @@ impl Site<'_> {
     /// For the right operand of a matrix product: whether it is stored as outputs × inputs.
     pub fn reads_outputs_first(&self) -> Option<bool> {
         let is_flagged = matches!(self.node.attribute("transB"), Some(Attribute::Int(flag)) if *flag != 0);
-        (self.input == 1 && matches!(&*self.node.op, "MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm"))
-            .then_some(self.is_turned != is_flagged)
+        (self.input == 1 && matches!(self.op(), "MatMul" | "Gemm")).then_some(self.is_turned != is_flagged)
     }
 
     /// The attribute by which a Gemm multiplies this input, and its value.
