@@ -174,3 +174,14 @@ def fused_convolution():
     onnxruntime.InferenceSession("traced.onnx", options)
     yield same("fused.onnx", entries={"f.0.weight": equivalent("fold")})
     yield other(edited("fused.onnx", "doubled.onnx", with_weight("FusedConv", 0, lambda it: it * 2)))
+
+
+@case
+def halved_before_the_fold():
+    """After .half(), the exporter folds rounded values in half precision."""
+    layers = nn.Sequential(nn.Conv2d(4, 8, 1), trained(nn.BatchNorm2d(8)))
+    export(Model(lambda m, x: m.f(x), f=layers).half(), torch.randn(1, 4, 2, 2).half(), "traced.onnx")
+    yield other("traced.onnx")
+    yield step("compare a.pt traced.onnx --allow-cast", 0, "close", says=["cast to f16 before"])
+    bad = edited("traced.onnx", "scaled.onnx", with_weight("Conv", 0, lambda it: it * 1.02))
+    yield step(f"compare a.pt {bad} --allow-cast", 1, "different")

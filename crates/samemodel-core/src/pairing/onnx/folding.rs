@@ -10,9 +10,9 @@ use super::tracer::{Derivation, Tracer};
 use super::wiring::Site;
 use crate::fault::Result;
 use crate::measure::Comparison;
-use crate::model::{Adjustment, BatchNorm, Region, Tensor};
+use crate::model::{Adjustment, BatchNorm, Dtype, Region, Tensor};
 use crate::names;
-use crate::report::{Finding, Step};
+use crate::report::{Finding, Step, Verdict};
 
 /// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the commonest first.
 const EPSILONS: [f64; 9] = [1e-5, 1e-3, 1e-4, 1.001e-5, 2e-5, 1e-6, 1e-2, 1e-7, 1e-8];
@@ -41,6 +41,8 @@ struct Fold {
     norm: usize,
     /// `None` if no epsilon fits.
     epsilon: Option<f64>,
+    /// The type to which the model was cast before the fold, as by `.half()`.
+    cast: Option<Dtype>,
 }
 
 impl<'m> Tracer<'_, 'm> {
@@ -62,6 +64,10 @@ impl<'m> Tracer<'_, 'm> {
         let folds = folds.filter(|it| it.epsilon.is_some() || !proved.contains(&it.norm)).collect_vec();
         for fold in &folds {
             self.link_fold(fold, &norms[fold.norm]);
+        }
+        if let Some(dtype) = folds.iter().find_map(|fold| fold.cast) {
+            let note = Finding::note("cast", format!("The model was cast to {dtype} before BatchNorm was folded."));
+            self.matcher.findings.push(Finding { verdict: Some(Verdict::Close), ..note });
         }
         for group in names::group_by(&folds, |fold| fold.epsilon.map(f64::to_bits)) {
             let modules = names::summary(&group.iter().map(|fold| norms[fold.norm].module).collect_vec());
@@ -134,9 +140,10 @@ impl<'m> Tracer<'_, 'm> {
                 .get(&*join(module, "bias"))
                 .copied()
                 .filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
-            let first = Fold { site: at, weight, bias, norm: nearest[0], epsilon: None };
-            for norm in nearest {
-                let fold = Fold { norm, ..first };
+            let first = Fold { site: at, weight, bias, norm: nearest[0], epsilon: None, cast: None };
+            let cast = (self.tolerance.allow_rounding && stored.dtype != held.dtype).then_some(stored.dtype);
+            for (cast, norm) in [None, cast].into_iter().dedup().cartesian_product(nearest) {
+                let fold = Fold { norm, cast, ..first };
                 if let Some(epsilon) = self.fitting_epsilon(fold, &norms[norm])? {
                     return Ok(Some((Fold { epsilon: Some(epsilon), ..fold }, first)));
                 }
@@ -179,10 +186,17 @@ impl<'m> Tracer<'_, 'm> {
 
     /// The folded weight, as the site reads it, and the folded bias.
     fn folded(&self, fold: &Fold, norm: &Norm) -> Option<[(Tensor, Adjustment); 2]> {
-        let (site, weight) = (self.site(fold.site), self.held(fold.weight)?);
-        let norm = BatchNorm { epsilon: fold.epsilon.unwrap_or(EPSILONS[0]), ..norm.vectors.clone() };
+        let cast = |tensor: &Tensor| fold.cast.and_then(|dtype| tensor.cast(dtype)).unwrap_or_else(|| tensor.clone());
+        let (site, weight, vectors) = (self.site(fold.site), &cast(self.held(fold.weight)?), &norm.vectors);
+        let norm = BatchNorm {
+            mean: cast(&vectors.mean),
+            variance: cast(&vectors.variance),
+            scale: vectors.scale.as_ref().map(cast),
+            shift: vectors.shift.as_ref().map(cast),
+            epsilon: fold.epsilon.unwrap_or(EPSILONS[0]),
+        };
         let zeros = Tensor::zeros(weight.dtype, norm.mean.shape().into());
-        let bias = norm.fold_bias(fold.bias.and_then(|at| self.held(at)).unwrap_or(&zeros));
+        let bias = norm.fold_bias(&fold.bias.and_then(|at| self.held(at)).map_or(zeros, cast));
         Some(match site.reads_outputs_first() {
             Some(false) if weight.shape().len() == 2 => [norm.fold_weight(&weight.transposed(), 1), bias],
             _ => [norm.fold_weight(weight, channel_axis(site)), bias],
