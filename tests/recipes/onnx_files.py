@@ -125,6 +125,9 @@ def invalid_graph():
     weight = numpy_helper.from_array(np.float32([1, 2]), "w")
     short = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[3], raw_data=bytes(8))
     few = TensorProto(name="w", data_type=TensorProto.INT64, dims=[3], int64_data=[1000, 1000])
+    both = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[1], raw_data=bytes(4), float_data=[1])
+    untyped = one("LeakyRelu", alpha=0.5)
+    untyped.graph.node[0].attribute[0].ClearField("type")
     inner = helper.make_graph([make_node("Relu", ["elsewhere"], ["z"])], "branch", [], [value("z")])
     models = {
         "nowhere, which nothing produces": one("Relu", ["nowhere"]),
@@ -145,6 +148,10 @@ def invalid_graph():
         "declared twice": by_hand([make_node("Relu", ["w"], ["y"])], [weight, weight]),
         "does not fit": holding([short]),
         "the 3 values": holding([few]),
+        "more than one field": holding([both]),
+        "An attribute declares no type": untyped,
+        "metadata key is repeated": changed(lambda model: [model.metadata_props.add(key="k") for _ in range(2)]),
+        "names the default domain": one("Relu", domain="ai.onnx"),
         "no IR version": changed(lambda model: model.ClearField("ir_version")),
         "no opset": changed(lambda model: model.ClearField("opset_import")),
         "declares no type": changed(lambda model: model.graph.input[0].ClearField("type")),

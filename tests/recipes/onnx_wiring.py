@@ -122,6 +122,12 @@ def changed_on_the_way():
 
         return edit
 
+    def like_a_half(graph):
+        through(TensorProto.FLOAT16)(graph)
+        graph.initializer.append(helper.make_tensor("val_9", TensorProto.FLOAT16, [], [0]))
+        graph.node[0].CopyFrom(helper.make_node("CastLike", [graph.node[0].input[0], "val_9"], ["there"]))
+
+    yield other(edited("traced.onnx", "like.onnx", like_a_half), says=["q.weight to f16"])
     yield same(edited("traced.onnx", "double.onnx", through(TensorProto.DOUBLE)))
     yield other(edited("traced.onnx", "half.onnx", through(TensorProto.FLOAT16)), says=["q.weight to f16"])
     yield step("compare a.pt half.onnx --allow-cast", 0, "close")

@@ -26,6 +26,8 @@ pub struct Graph {
     pub functions: Vec<(String, Graph)>,
     /// Of a whole model: its files of external data, as it names them.
     pub side_files: Vec<String>,
+    /// Of a whole model: what the specification forbids in its encoding, though it could be read.
+    pub irregularities: Vec<&'static str>,
 }
 
 #[derive(Clone)]

@@ -24,12 +24,13 @@ struct Fields {
 pub fn read(wire: &mut Wire, length: u64, sides: &mut SideFiles) -> Result<(String, Attribute)> {
     let (mut name, mut reference, mut fields) = (String::new(), String::new(), Fields::default());
     // Files of the first IR version declare no type, so the field that is present tells it.
-    let (mut field, mut is_mixed) = (None, false);
+    let (mut field, mut is_mixed, mut is_typed) = (None, false, false);
     wire.message(length, |wire, number, payload| {
         let implied = match (number, payload) {
             (20, Varint(code)) => FIELD_OF_TYPE.get((code as usize).wrapping_sub(1)).copied(),
             _ => FIELD_OF_TYPE.contains(&number).then_some(number),
         };
+        is_typed |= number == 20;
         is_mixed |= implied.is_some_and(|implied| *field.get_or_insert(implied) != implied);
         match (number, payload) {
             (1, Delimited(length)) => wire.text(length).map(|text| name = text),
@@ -50,6 +51,7 @@ pub fn read(wire: &mut Wire, length: u64, sides: &mut SideFiles) -> Result<(Stri
             _ => Ok(()),
         }
     })?;
+    wire.irregularities.extend((!is_typed).then_some("An attribute declares no type"));
     let attribute = match field {
         _ if !reference.is_empty() => Some(Attribute::Reference(reference)),
         Some(field) if !is_mixed => fields.into_attribute(field),

@@ -72,11 +72,15 @@ fn node(wire: &mut Wire, length: u64, sides: &mut SideFiles) -> Result<Node> {
             3 => wire.text(length).map(|name| node.name = name),
             4 => wire.text(length).map(|op| node.op = op),
             5 => wire.push(&mut node.attributes, |wire| attribute::read(wire, length, sides)),
-            7 => domain(wire, length).map(|domain| node.domain = domain),
+            7 => wire.text(length).map(|domain| node.domain = domain),
             9 => note(wire, length, &mut node.metadata),
             _ => Ok(()),
         }
     })?;
+    if node.domain == "ai.onnx" {
+        wire.irregularities.insert("A node names the default domain ai.onnx, where it must leave that empty");
+        node.domain.clear();
+    }
     if node.is("Constant") {
         node.attributes.iter_mut().try_for_each(|(_, value)| attribute::make_tensor(value, wire.file().name()))?;
     }

@@ -8,6 +8,8 @@ mod wire;
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::Parsed;
 use crate::bytes::{Bytes, Folder};
 use crate::fault::{Fault, Result};
@@ -41,7 +43,8 @@ pub fn recognises(head: &[u8]) -> bool {
 /// Side files are looked for in `folder`.
 pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     let (mut graph, mut has_graph, mut sides) = (Graph::default(), false, SideFiles::new(folder));
-    Wire::new(file).message(file.len(), |wire, number, payload| {
+    let (mut wire, mut keys) = (Wire::new(file), Vec::new());
+    wire.message(file.len(), |wire, number, payload| {
         match (number, payload) {
             (1, Varint(version)) => graph.ir_version = version as i64,
             (2, Delimited(length)) => graph.producer = wire.text(length)?,
@@ -50,6 +53,7 @@ pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
                 has_graph = true;
             }
             (8, Delimited(length)) => wire.push(&mut graph.opsets, |wire| graph::opset(wire, length))?,
+            (14, Delimited(length)) => wire.push(&mut keys, |wire| Ok(wire.entry(length)?.0))?,
             (25, Delimited(length)) => {
                 wire.push(&mut graph.functions, |wire| graph::function(wire, length, &mut sides))?;
             }
@@ -64,6 +68,8 @@ pub fn read(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     if graph.ir_version >= 3 && graph.opsets.is_empty() {
         return Err(Fault::damaged(file.name(), "it imports no opset, as when its end is cut off"));
     }
+    wire.irregularities.extend((!keys.iter().all_unique()).then_some("A metadata key is repeated"));
+    graph.irregularities = wire.irregularities.into_iter().collect();
     graph.side_files = sides.locations();
     let constants = graph.with_inner().into_iter().flat_map(Graph::constants);
     let item = |(name, value): (&str, &Value)| Item {

@@ -136,6 +136,10 @@ pub fn dense(wire: &mut Wire, length: u64, sides: &mut SideFiles) -> Result<Init
         }
         Ok(())
     })?;
+    let holds_data = |data: &&Data| !matches!(data, Data::Gathered(bytes) if bytes.is_empty());
+    if fields.data.values().filter(holds_data).count() > 1 {
+        wire.irregularities.insert("A tensor holds its values in more than one field");
+    }
     Ok(Initializer { value: fields.value(wire.file(), sides)?, name: fields.name })
 }
 

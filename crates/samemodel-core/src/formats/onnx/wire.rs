@@ -1,5 +1,6 @@
 //! The protobuf wire format, walked in place: a payload that nobody asks for is never read.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::bytes::{Bytes, Cursor};
@@ -18,6 +19,8 @@ pub enum Payload {
 }
 
 pub struct Wire {
+    /// What the specification forbids, but does not stop a file from being read.
+    pub irregularities: BTreeSet<&'static str>,
     cursor: Cursor,
     depth: u64,
     /// Memory taken by what has been read, since two bytes of a file can stand for a whole node.
@@ -32,7 +35,7 @@ pub fn leading_varint(bytes: &[u8]) -> Option<(u64, usize)> {
 
 impl Wire {
     pub fn new(file: &Bytes) -> Self {
-        Self { cursor: Cursor::new(file.clone()), depth: 0, held: 0 }
+        Self { irregularities: BTreeSet::new(), cursor: Cursor::new(file.clone()), depth: 0, held: 0 }
     }
 
     pub fn file(&self) -> &Bytes {

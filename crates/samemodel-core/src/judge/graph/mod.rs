@@ -24,6 +24,8 @@ pub fn examine(graph: &Graph) -> Vec<Finding> {
         version if version > operators::newest_ir_version() => findings.push(too_new("IR version", version)),
         _ => {}
     }
+    // The first IR version had no attribute types.
+    check.faults.extend(graph.irregularities.iter().filter(|_| graph.ir_version > 1).map(|&fault| fault.to_owned()));
     check.ends(graph);
     for body in std::iter::once(graph).chain(graph.functions.iter().map(|(_, body)| body)) {
         check.opsets = body.opsets.iter().map(|(domain, version)| (&**domain, Some(*version))).collect();

@@ -63,6 +63,7 @@ struct Walk<'m, 'a> {
     places: std::vec::IntoIter<Option<usize>>,
     /// The values that are constants, for the graph in hand and those around it.
     scopes: Vec<HashMap<&'m str, Route<'m>>>,
+    declared: HashMap<&'m str, Dtype>,
 }
 
 impl<'m> Wiring<'m> {
@@ -78,7 +79,8 @@ impl<'m> Wiring<'m> {
             cells: HashSet::default(),
             is_from_torch: graph.producer == "pytorch",
         };
-        let mut walk = Walk { wiring, items, places: places.into_iter(), scopes: Vec::new() };
+        let mut walk =
+            Walk { wiring, items, places: places.into_iter(), scopes: Vec::new(), declared: HashMap::default() };
         walk.graph(graph, true);
         walk.wiring
     }
@@ -103,6 +105,8 @@ impl<'m> Walk<'m, '_> {
     /// `is_live` unless it lies in a node on which no output depends.
     fn graph(&mut self, graph: &'m Graph, is_live: bool) {
         let notes: HashMap<_, _> = graph.value_info.iter().map(|info| (&*info.name, &info.metadata)).collect();
+        let values = graph.inputs.iter().chain(&graph.value_info).chain(&graph.outputs);
+        self.declared.extend(values.filter_map(|info| Some((&*info.name, info.declared_dtype()?))));
         let mut routes = HashMap::default();
         for (number, (name, _)) in graph.constants().enumerate() {
             let Some(at) = self.places.next().flatten() else { continue };
@@ -169,24 +173,33 @@ impl<'m> Walk<'m, '_> {
         match &*node.op {
             _ if !node.domain.is_empty() => None,
             "Identity" => Some(Route { alias: Some(output), ..route }),
-            "Cast" => {
+            "Cast" | "CastLike" => {
                 let stored = self.items[route.constant].tensor().map(|tensor| tensor.dtype);
-                let narrowed = stored.and_then(|stored| narrowing(node, stored));
+                let narrowed = stored.zip(self.cast_target(node)).and_then(|(stored, to)| narrowing(stored, to));
                 // An integer type is the worse loss, whichever Cast comes first.
                 let narrowed = route.narrowed.into_iter().chain(narrowed).min_by_key(|it| it.float().is_some());
                 Some(Route { narrowed, ..route })
             }
-            "CastLike" => Some(route),
+
             "Transpose" if is_matrix => Some(Route { is_turned: route.is_turned == is_in_order, ..route }),
             _ => None,
         }
     }
+
+    /// For CastLike, known only where the graph declares or stores its second input.
+    fn cast_target(&self, cast: &Node) -> Option<Dtype> {
+        if let Some(Attribute::Int(code)) = cast.attribute("to") {
+            return onnx_dtype((*code).try_into().ok()?);
+        }
+        let like = cast.inputs.get(1)?;
+        let stored = |route: Route| route.narrowed.or(self.items[route.constant].tensor().map(|tensor| tensor.dtype));
+        self.declared.get(&**like).copied().or_else(|| stored(self.route(like)?))
+    }
 }
 
-/// The type to which `cast` turns floats of the type `stored`, if it cannot hold them all.
-fn narrowing(cast: &Node, stored: Dtype) -> Option<Dtype> {
-    let Some(Attribute::Int(code)) = cast.attribute("to") else { return None };
-    let (from, to) = (stored.float()?, onnx_dtype((*code).try_into().ok()?)?);
+/// `to`, if it cannot hold every float of the type `stored`.
+fn narrowing(stored: Dtype, to: Dtype) -> Option<Dtype> {
+    let from = stored.float()?;
     to.float().is_none_or(|to| to.unit_roundoff() > from.unit_roundoff() || to.largest() < from.largest()).then_some(to)
 }
 
