@@ -81,7 +81,10 @@ impl Package {
             // A graph is a whole model, even in a subfolder such as `onnx`.
             whole.absorb(if part.model.graph.is_some() { "" } else { &component.prefix }, part);
         }
-        whole.refuse_repeats(&[], meter)?;
+        // Each component has checked its own files.
+        if layout.components.len() > 1 {
+            whole.refuse_repeats(&[], meter)?;
+        }
         Ok(Self { layout: Some(layout), ..whole })
     }
 

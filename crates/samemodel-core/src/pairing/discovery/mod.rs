@@ -45,6 +45,10 @@ pub fn propose(
     meter: &Meter,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<Rules>> {
+    // One loader reads both models, so no rule could apply, and the search would read tensors for nothing.
+    if policy.same_loader {
+        return Ok(None);
+    }
     let (mut sources, mut exports) = (Vec::new(), Vec::new());
     for pair in &plan.pairs {
         let (side, name, value) = match (&pair.work, pair.export) {
@@ -57,7 +61,7 @@ pub fn propose(
     let mut matches = search::by_content(&sources, &exports, meter)?;
     matches.extend(transposed_in_place(entries));
     let (found, outliers) = generalise::rules(&matches, &exports);
-    if found.is_empty() || policy.same_loader {
+    if found.is_empty() {
         return Ok(None);
     }
     let mut rules = policy.rules.clone();
