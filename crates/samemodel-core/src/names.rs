@@ -27,9 +27,14 @@ pub fn unwrapped(name: &str) -> Cow<'_, str> {
     }
 }
 
+/// The segments that are numbers.
+pub fn layer_numbers(name: &str) -> impl Iterator<Item = &str> {
+    name.split('.').filter(|segment| segment.parse::<u64>().is_ok())
+}
+
 /// Layers are numbered, and the ends of a model are not.
 pub fn is_in_a_layer(name: &str) -> bool {
-    name.split('.').any(|segment| segment.parse::<u64>().is_ok())
+    layer_numbers(name).next().is_some()
 }
 
 pub fn last_segment(name: &str) -> &str {

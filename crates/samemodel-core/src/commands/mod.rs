@@ -33,10 +33,6 @@ fn run(command: &str, best: Verdict, gate: Gate, work: impl FnOnce(&mut Report) 
     report.conclude(best, gate)
 }
 
-fn open(location: &Path, selection: &Selection, meter: &Meter) -> Result<Package> {
-    open_with(&Locator::new(true, meter.progress()), location, selection, meter)
-}
-
 fn open_with(locator: &Locator, location: &Path, selection: &Selection, meter: &Meter) -> Result<Package> {
     let place = locator.locate(location)?;
     bytes::with_threads_for(place.folder().is_remote(), || Package::open(place, selection, meter))
@@ -50,7 +46,7 @@ fn introduce(package: &Package, role: &str, location: &Path, report: &mut Report
 
 /// Opens the one model of `check` or `inspect`, and counts its tensors.
 fn open_alone(location: &Path, variant: Option<&str>, meter: &Meter, report: &mut Report) -> Result<Package> {
-    let package = open(location, &Selection { variant }, meter)?;
+    let package = open_with(&Locator::new(true, meter.progress()), location, &Selection { variant }, meter)?;
     introduce(&package, "model", location, report);
     require_variant(variant, &[&package])?;
     let readable = package.model.tensors().filter(|(_, tensor)| tensor.is_readable() || tensor.is_absent());

@@ -28,13 +28,10 @@ fn adjustment<'a>(pair: &'a Pair) -> Option<&'a Adjustment> {
 /// What to measure for `pair`, if its tensors can be laid side by side.
 pub fn comparison<'a>(pair: &'a Pair, tolerance: Tolerance) -> Option<Comparison<'a>> {
     let (expected, actual) = tensors(pair)?;
-    let is_comparable = expected.is_readable()
-        && actual.is_readable()
-        && expected.shape() == actual.shape()
-        && expected.dtype.is_comparable_with(actual.dtype);
+
     let slack = adjustment(pair).map(|adjustment| &adjustment.slack);
     let tolerance = Tolerance { allow_rounding: tolerance.allow_rounding || slack.is_some(), ..tolerance };
-    is_comparable.then_some(Comparison { expected, actual, slack, tolerance })
+    expected.lines_up_with(actual).then_some(Comparison { expected, actual, slack, tolerance })
 }
 
 pub fn describe(value: &Value) -> String {

@@ -39,10 +39,7 @@ impl Claim {
     fn is_testable(&self) -> bool {
         let Self { expected, actual, relation } = self;
         let is_real = |tensor: &Tensor| tensor.dtype.component_width() == tensor.dtype.width();
-        expected.is_readable()
-            && actual.is_readable()
-            && expected.shape() == actual.shape()
-            && expected.dtype.is_comparable_with(actual.dtype)
+        expected.lines_up_with(actual)
             && (matches!(relation, Relation::Agrees(_)) || is_real(expected) && is_real(actual))
     }
 

@@ -136,6 +136,14 @@ impl Tensor {
         self.why_unread().is_none()
     }
 
+    /// Whether the two can be compared element by element.
+    pub fn lines_up_with(&self, other: &Self) -> bool {
+        self.is_readable()
+            && other.is_readable()
+            && self.shape == other.shape
+            && self.dtype.is_comparable_with(other.dtype)
+    }
+
     /// The bytes that a stored tensor views.
     pub fn storage(&self) -> Option<&Bytes> {
         match &self.recipe {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::dtype::little_endian;
 use super::gather::{self, Axis};
 use super::{Class, Dims, Dtype, Region, row_major_strides, scratch};
 use crate::bytes::{Bytes, Wants};
@@ -47,7 +48,7 @@ impl Storage {
                     element[width - 1] ^= u8::from(self.negated != self.conjugated) << 7;
                 }
                 _ if self.negated => {
-                    let value = element.iter().rev().fold(0u64, |value, &byte| value << 8 | u64::from(byte));
+                    let value = little_endian(element);
                     element.copy_from_slice(&value.wrapping_neg().to_le_bytes()[..width]);
                 }
                 _ => {}

@@ -119,7 +119,7 @@ impl Rival<'_> {
 
 /// Every matrix must be alike, since two networks may share an embedding. Vectors near zero say little.
 fn are_alike(twins: &[(&Tensor, &Tensor)], meter: &Meter) -> Result<bool> {
-    if !twins.iter().all(|(a, b)| a.is_readable() && b.is_readable() && a.dtype.is_comparable_with(b.dtype)) {
+    if !twins.iter().all(|(a, b)| a.lines_up_with(b)) {
         return Ok(false);
     }
     let rank = twins.iter().map(|(twin, _)| twin.shape().len().min(2)).max().unwrap_or_default();

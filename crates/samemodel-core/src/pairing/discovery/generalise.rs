@@ -96,8 +96,7 @@ fn by_best_draft(matches: &[Match]) -> Vec<(Draft, Vec<usize>)> {
 
 /// `layers.4` may rightly become `head`, but hardly `blocks.4.qq` or `blocks.5.q`.
 fn is_numbered_alike(sources: &[&str], exports: &[&str]) -> bool {
-    let count = |name: &str| name.split('.').filter(|segment| segment.parse::<u64>().is_ok()).count();
-    count(exports[0]) >= count(sources[0])
+    names::layer_numbers(exports[0]).count() >= names::layer_numbers(sources[0]).count()
 }
 
 fn is_whole_segment(name: &str, span: &Range<usize>) -> bool {

@@ -71,7 +71,7 @@ pub fn pair_lookalikes(pool: &mut Pool, lookalikes: &[[SmallVec<[usize; 1]>; 2]]
                     .map(|&at| (side, at, pool.sides[side][at].name))
                     .collect_vec()
             });
-            for group in names::group_by(open, |(.., name)| layer_numbers(name, depth))
+            for group in names::group_by(open, |(.., name)| names::layer_numbers(name).take(depth).collect_vec())
                 .into_iter()
                 .filter(|group| group.len() <= LARGEST_GROUP)
             {
@@ -92,11 +92,6 @@ pub fn pair_lookalikes(pool: &mut Pool, lookalikes: &[[SmallVec<[usize; 1]>; 2]]
         pool.settle(leads)?;
     }
     Ok(())
-}
-
-/// The first `depth` segments that are numbers.
-fn layer_numbers(name: &str, depth: usize) -> Vec<&str> {
-    name.split('.').filter(|segment| segment.parse::<u64>().is_ok()).take(depth).collect()
 }
 
 /// Shared pairs of letters, and shared digits, which tell `ln_1` from `ln_2`.

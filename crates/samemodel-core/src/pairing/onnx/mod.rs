@@ -196,12 +196,10 @@ fn narrowed_weights(side: Side, wirings: &[Option<Wiring>; 2], matcher: &Matcher
 
 fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, matcher: &Matcher) -> Option<Finding> {
     let is_unread = |link: &&Link| {
-        let at = [link.sources[0], link.export];
-        !wiring.constants[at[side]].is_read
-            && other_wiring.is_none_or(|other| other.constants[at[side.other()]].is_read)
+        !wiring.constants[link.place(side)].is_read
+            && other_wiring.is_none_or(|other| other.constants[link.place(side.other())].is_read)
     };
-    let slots =
-        matcher.links.iter().filter(is_unread).map(|link| &matcher.slots[side][[link.sources[0], link.export][side]]);
+    let slots = matcher.links.iter().filter(is_unread).map(|link| &matcher.slots[side][link.place(side)]);
     let unread = slots
         .filter(|slot| !slot.ignored && !slot.name.ends_with("num_batches_tracked"))
         .map(|slot| slot.name)

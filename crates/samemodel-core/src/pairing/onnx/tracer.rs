@@ -58,8 +58,7 @@ impl<'a, 'm> Tracer<'a, 'm> {
         let (mut namesakes, mut linked) = (HashMap::default(), HashMap::default());
         let mut is_traced = vec![false; wiring.sites.len()];
         for (number, link) in matcher.links.iter().enumerate() {
-            let at = [link.sources[0], link.export];
-            let (constant, holder) = (at[side], at[side.other()]);
+            let (constant, holder) = (link.place(side), link.place(side.other()));
             namesakes.insert(constant, holder);
             linked.insert((constant, holder), number);
             // The user has the last word on a layout: by a rule that arranges, or by one that changes nothing.
