@@ -1,8 +1,8 @@
 //! Printing a report, and the exit status.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anstream::{AutoStream, ColorChoice};
 use clap::Args;
@@ -28,7 +28,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn emit(&self, mut report: Report) -> ExitCode {
+    pub fn emit(&self, mut report: Report) -> u8 {
         if let Some(path) = &self.html {
             report = report.save_html(path);
         }
@@ -46,21 +46,21 @@ impl Output {
 }
 
 /// A reader that stops early, such as `head`, leaves the status as it is. A pass that could not be written is none.
-pub fn print(text: &[u8], status: u8) -> ExitCode {
+pub fn print(text: &[u8], status: u8) -> u8 {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             writeln!(io::stderr(), "samemodel: cannot write the report: {error}").ok();
-            if status == 0 { NO_VERDICT } else { status }.into()
+            if status == 0 { NO_VERDICT } else { status }
         }
-        _ => status.into(),
+        _ => status,
     }
 }
 
 /// With `--json` among the words, even a call that cannot be parsed gets a JSON report.
-pub fn wrong_call(error: &clap::Error) -> ExitCode {
-    let words: Vec<_> = std::env::args_os().skip(1).take_while(|word| word != "--").collect();
-    if error.use_stderr() && words.iter().any(|word| word == "--json") {
+pub fn wrong_call(error: &clap::Error, words: &[OsString]) -> u8 {
+    let words: Vec<_> = words.iter().skip(1).take_while(|word| *word != "--").collect();
+    if error.use_stderr() && words.iter().any(|word| *word == "--json") {
         let command =
             words.iter().filter_map(|word| word.to_str()).find(|word| !word.starts_with('-')).unwrap_or_default();
         let message = error.to_string();
@@ -68,5 +68,5 @@ pub fn wrong_call(error: &clap::Error) -> ExitCode {
         return Output { json: true, ..Output::default() }.emit(report);
     }
     error.print().ok();
-    if error.use_stderr() { NO_VERDICT.into() } else { ExitCode::SUCCESS }
+    if error.use_stderr() { NO_VERDICT } else { 0 }
 }

@@ -10,7 +10,6 @@ mod routes;
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::process::ExitCode;
 
 use tokio::net::TcpListener;
 
@@ -36,10 +35,10 @@ pub struct ServeArguments {
 }
 
 /// Serves until the process is stopped, or says why it cannot.
-pub fn run(arguments: ServeArguments) -> ExitCode {
-    let Err(error) = listen(arguments) else { return ExitCode::SUCCESS };
+pub fn run(arguments: ServeArguments) -> u8 {
+    let Err(error) = listen(arguments) else { return 0 };
     writeln!(io::stderr(), "samemodel: {error}").ok();
-    NO_VERDICT.into()
+    NO_VERDICT
 }
 
 fn listen(arguments: ServeArguments) -> io::Result<()> {

@@ -1,15 +1,16 @@
-//! The `samemodel` command.
+//! The `samemodel` command, as a function that the binary and the Python package both call.
+//!
+//! Programs use `samemodel-core`; nothing here is a stable API.
 
 mod arguments;
-
 mod output;
 mod parity;
 mod pr;
 mod progress_bar;
 mod serve;
 
+use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use samemodel_core::{Progress, Report, check, compare, inspect};
@@ -17,14 +18,12 @@ use samemodel_core::{Progress, Report, check, compare, inspect};
 use arguments::{Cli, Command};
 use output::Output;
 
-/// With 100,000 tensors, the system allocator's page faults take longer than reading the weights.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
+/// Runs a command line, whose first word is the program's name, and returns its exit status.
+#[doc(hidden)]
+pub fn main(words: &[OsString]) -> u8 {
+    let command = match Cli::try_parse_from(words) {
         Ok(cli) => cli.command,
-        Err(error) => return output::wrong_call(&error),
+        Err(error) => return output::wrong_call(&error, words),
     };
     // A model may have more shards than the usual soft limit of open files. If this fails, opening says so.
     rlimit::increase_nofile_limit(1 << 16).ok();
@@ -50,7 +49,7 @@ fn main() -> ExitCode {
 }
 
 /// Even a bug ends in a report, so that `--json` always prints one.
-fn run(command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> ExitCode {
+fn run(command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> u8 {
     let report = progress_bar::show_during(|progress| catch_unwind(AssertUnwindSafe(|| job(progress))));
     output.emit(
         report.unwrap_or_else(|_| Report::failure(command, "bug", "samemodel failed on this input. Please report it.")),
