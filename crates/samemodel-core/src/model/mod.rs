@@ -1,6 +1,7 @@
 //! Names, plain values and lazy tensors, with no trace of where they came from.
 
 mod batch_norm;
+mod blocks;
 mod convert;
 pub mod decode;
 mod dtype;
@@ -17,6 +18,7 @@ mod unit_axes;
 mod view;
 
 pub use batch_norm::BatchNorm;
+pub use blocks::BlockType;
 pub use convert::dequantized;
 pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
