@@ -26,6 +26,7 @@ mod model;
 mod names;
 mod package;
 mod pairing;
+mod process;
 mod progress;
 mod render;
 mod report;

@@ -8,6 +8,7 @@ mod parity;
 mod pr;
 mod progress_bar;
 mod serve;
+mod user_command;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -83,13 +83,14 @@ impl Text<'_> {
         for group in groups.filter(|group| !group[0].is_closing_advice()) {
             let most = if group[0].code == "proposed-rule" { RULES_SHOWN } else { SHOWN };
             let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
-            for Finding { severity, message, .. } in &group[..shown] {
+            for finding @ Finding { severity, .. } in &group[..shown] {
                 let style = match severity {
                     Severity::Error => AnsiColor::Red.on_default().bold(),
                     Severity::Warning => AnsiColor::Yellow.on_default().bold(),
                     Severity::Note => AnsiColor::Cyan.on_default(),
                 };
-                writeln!(text, "{} {}", self.paint(style, format_args!("{severity:<8}")), escaped(message))?;
+                let message = finding.lines().map(escaped).join("\n         | ");
+                writeln!(text, "{} {message}", self.paint(style, format_args!("{severity:<8}")))?;
             }
             if shown < group.len() {
                 writeln!(text, "{:<8} … and {} more like these; --all lists them", "", group.len() - shown)?;

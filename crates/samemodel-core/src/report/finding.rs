@@ -43,6 +43,12 @@ impl Finding {
         self.code == "merge"
     }
 
+    /// Only a quoted log has several lines. Elsewhere a line break comes from the model, and is shown escaped.
+    pub(crate) fn lines(&self) -> impl Iterator<Item = &str> {
+        let quotes_a_log = matches!(self.code.as_str(), "command-failed" | "timeout");
+        self.message.split(move |it| quotes_a_log && it == '\n')
+    }
+
     pub(crate) fn different(code: &str, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Error, Some(Verdict::Different), message.into())
     }

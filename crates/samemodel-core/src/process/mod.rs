@@ -1,0 +1,87 @@
+//! Runs a user's command, for `reload` and `resume`. Knows nothing of what the command writes.
+
+mod child;
+mod placeholders;
+mod watch;
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use placeholders::CommandLine;
+
+use crate::fault::{Fault, Result};
+use crate::progress::Progress;
+use crate::report::{Finding, Report};
+use watch::Watch;
+
+/// A work folder, in which each run of one command gets a folder of its own.
+pub struct Runner<'a> {
+    command: CommandLine<'a>,
+    timeout: Option<Duration>,
+    progress: Progress,
+    folder: PathBuf,
+    watched: Vec<Watch>,
+}
+
+impl<'a> Runner<'a> {
+    /// The work folder is made inside `parent`, or where the system keeps temporary files.
+    pub fn new(
+        command: CommandLine<'a>,
+        timeout: Option<Duration>,
+        parent: Option<&Path>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let parent = parent.map_or_else(std::env::temp_dir, Path::to_owned);
+        let folder = fs::create_dir_all(&parent)
+            .and_then(|()| tempfile::Builder::new().prefix("samemodel-").tempdir_in(std::path::absolute(&parent)?))
+            .map_err(|error| Fault::io(&parent.display().to_string(), &error))?;
+        Ok(Self { command, timeout, progress: progress.clone(), folder: folder.keep(), watched: Vec::new() })
+    }
+
+    /// From now on a run that alters `path` is a fault. `role` names it, as in "starting checkpoint".
+    pub fn watch(&mut self, role: &'static str, path: &Path) -> Result<()> {
+        self.watched.push(Watch::begin(role, path, &self.folder, &self.progress)?);
+        Ok(())
+    }
+
+    /// The name of the folder of the run `name`. It is random, so text that holds it can only mean that folder.
+    pub fn folder_name(&self, name: &str) -> String {
+        let work = self.folder.file_name().unwrap_or_default().to_string_lossy();
+        format!("{name}-{}", work.trim_start_matches("samemodel-"))
+    }
+
+    /// Makes the empty folder `leaf` for the run `name`.
+    pub fn make_folder(&self, name: &str, leaf: &str) -> Result<PathBuf> {
+        let folder = self.folder.join(self.folder_name(name)).join(leaf);
+        fs::create_dir_all(&folder).map_err(|error| Fault::io(&folder.display().to_string(), &error))?;
+        Ok(folder)
+    }
+
+    /// Runs the command to its end and returns its `{out}`. A command that fails gives the code `command-failed`,
+    /// and one that takes too long `timeout`.
+    pub fn run(&self, name: &str, values: &[(&str, &OsStr)]) -> Result<PathBuf> {
+        self.run_within(None, name, values)
+    }
+
+    /// As `run`, with a time limit beside the user's.
+    pub fn run_within(&self, limit: Option<Duration>, name: &str, values: &[(&str, &OsStr)]) -> Result<PathBuf> {
+        let out = self.make_folder(name, "out")?;
+        let words: Vec<OsString> = self.command.filled(&[values, &[("out", out.as_os_str())]].concat());
+        let limit = limit.into_iter().chain(self.timeout).min();
+        let ended = child::run(&words, name, &out.with_file_name("log.txt"), limit, &self.progress);
+        // An altered input comes first: it may be why the command failed, and the user must know in any case.
+        self.watched.iter().try_for_each(|watch| watch.confirm_unchanged(name, &self.progress))?;
+        ended.map(|()| out)
+    }
+
+    /// Removes the work folder after a pass, or if nothing ran. Otherwise the report says where it is.
+    pub fn finish(self, report: &mut Report) {
+        let is_removed = if report.passed { fs::remove_dir_all(&self.folder) } else { fs::remove_dir(&self.folder) };
+        if is_removed.is_err() {
+            let message = format!("The command's results and logs are kept in {}", self.folder.display());
+            report.findings.push(Finding::note("work-folder", message));
+        }
+    }
+}
