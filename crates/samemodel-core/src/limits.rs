@@ -38,6 +38,7 @@ pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
 pub const NAME_BYTES: Limit = Limit::new(256 * MIB, "bytes of names and values");
 pub const FOLDER_DEPTH: Limit = Limit::new(16, "levels of subfolders");
 pub const GRAPH_BYTES: Limit = Limit::new(512 * MIB, "bytes of graph, not counting weights");
+pub const METADATA_VALUES: Limit = Limit::new(4_000_000, "items in metadata arrays");
 pub const RANK: Limit = Limit::new(64, "dimensions");
 pub const ONNX_FILE_BYTES: Limit = Limit::new(2048 * MIB, "bytes in an ONNX file that is run");
 pub const SIDE_FILE_BYTES: Limit = Limit::new(65_536 * MIB, "bytes in a side file of a model that is run");

@@ -71,7 +71,12 @@ fn contents(model: &Model) -> Vec<Content> {
         tied_to: Some(tie.kept.clone()),
         ..Content::default()
     });
-    stored.chain(dropped).collect()
+    let metadata = model.metadata.iter().flat_map(|metadata| &metadata.values).map(|(key, value)| Content {
+        name: key.clone(),
+        value: Some(value.to_string()),
+        ..Content::default()
+    });
+    stored.chain(dropped).chain(metadata).collect()
 }
 
 fn value_stats(profile: &Profile) -> ValueStats {

@@ -1,5 +1,6 @@
 //! One reader for each format. Readers take in headers, never weights.
 
+mod gguf;
 pub mod json;
 mod npy;
 pub mod onnx;
@@ -48,6 +49,7 @@ pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
         Signature::Pickle => torch::read_pickle(file)?,
         Signature::Npy => Parsed::new("npy", npy::read_array(file)?),
         Signature::Onnx => onnx::read(file, folder)?,
+        Signature::Gguf => Parsed::new("gguf", gguf::read(file)?),
         other => return Err(other.refusal(file.name())),
     };
     let model = &mut parsed.model;

@@ -11,6 +11,7 @@ pub enum Signature {
     Pickle,
     Npy,
     Onnx,
+    Gguf,
     Json,
     Empty,
     LfsPointer,
@@ -41,7 +42,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
         {
             Signature::Pickle
         }
-        [b'G', b'G', b'U', b'F', ..] => Signature::Foreign("a GGUF file, which this version does not read"),
+        [b'G', b'G', b'U', b'F', ..] => Signature::Gguf,
         [0x89, b'H', b'D', b'F', ..] => Signature::Foreign("an HDF5 file. Save the weights as safetensors or .npz"),
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => Signature::Foreign("a compressed file. Unpack it first"),
         _ if head.get(257..262) == Some(b"ustar") => Signature::Foreign(
@@ -62,7 +63,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
 
 impl Signature {
     pub fn is_model(self) -> bool {
-        matches!(self, Self::Safetensors | Self::Zip | Self::Pickle | Self::Npy | Self::Onnx)
+        matches!(self, Self::Safetensors | Self::Zip | Self::Pickle | Self::Npy | Self::Onnx | Self::Gguf)
     }
 
     /// Why a file with this signature was not read as a model.
@@ -83,7 +84,7 @@ impl Signature {
             Self::Zip => Fault::unsupported(file, "this zip archive is not a PyTorch or NumPy file. Unpack it first."),
             _ => Fault::unsupported(
                 file,
-                "not a known model format. Give a safetensors, PyTorch, ONNX or NumPy file, or a folder of them.",
+                "not a known model format. Give a safetensors, PyTorch, ONNX, GGUF or NumPy file, or a folder of them.",
             ),
         }
     }

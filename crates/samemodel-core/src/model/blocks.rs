@@ -66,7 +66,8 @@ impl Tensor {
         let mut packed_shape = shape.clone();
         let Some(row) = packed_shape.last_mut().filter(|row| row.is_multiple_of(kind.elements())) else {
             let (kind, size) = (kind.name, kind.elements());
-            let detail = format!("the rows of {name}, of shape {shape:?}, are not whole {kind} blocks of {size} values");
+            let detail =
+                format!("the rows of {name}, of shape {shape:?}, are not whole {kind} blocks of {size} values");
             return Err(Fault::damaged(bytes.name(), detail));
         };
         *row = *row / kind.elements() * kind.bytes();

@@ -9,6 +9,7 @@ mod float;
 mod gather;
 pub mod graph;
 mod low_rank;
+mod metadata;
 mod plain;
 mod region;
 pub mod scratch;
@@ -23,6 +24,7 @@ pub use convert::dequantized;
 pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
 pub use low_rank::LowRankUpdate;
+pub use metadata::{Datum, Metadata};
 pub use plain::Plain;
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
 pub use sparse::{SparseLayout, densified};
@@ -125,6 +127,8 @@ pub struct Model {
     pub holds_modules: bool,
     /// Of an ONNX model. Its constants are the items, in the order of [`graph::Graph::with_inner`].
     pub graph: Option<std::sync::Arc<graph::Graph>>,
+    /// Of a GGUF model.
+    pub metadata: Option<std::sync::Arc<Metadata>>,
 }
 
 impl Model {
@@ -158,5 +162,6 @@ impl Model {
         }
         self.declared_ties.append(&mut part.declared_ties);
         self.graph = self.graph.take().or(part.graph);
+        self.metadata = self.metadata.take().or(part.metadata);
     }
 }

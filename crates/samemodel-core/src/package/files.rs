@@ -13,6 +13,8 @@ pub enum Family {
     Numpy,
     /// Read only from a folder that holds nothing else.
     Onnx,
+    /// Likewise.
+    Gguf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -109,6 +111,19 @@ impl WeightSet {
         Self { stem, variant, family: Family::Onnx, form: Form::Single, files: vec![file.to_owned()] }
     }
 
+    /// A GGUF file. If it is a split, reading it brings in the others.
+    pub fn gguf(file: &str) -> Self {
+        let (stem, form) = match without_shard_number(stem_of_path(file)) {
+            Some((stem, count)) => (stem, Form::Shards(count)),
+            None => (stem_of_path(file), Form::Single),
+        };
+        Self { stem: stem.to_owned(), variant: None, family: Family::Gguf, form, files: vec![file.to_owned()] }
+    }
+
+    pub fn is_same_split_model(&self, other: &Self) -> bool {
+        self.is_sharded() && self.form == other.form && self.is_kin_of(other)
+    }
+
     pub fn is_index(&self) -> bool {
         self.form == Form::Index
     }
@@ -132,7 +147,7 @@ impl WeightSet {
 
     pub fn check_complete(&self, folder: &Folder) -> Result<()> {
         match self.form {
-            Form::Shards(count) if self.files.len() < count as usize => {
+            Form::Shards(count) if self.family != Family::Gguf && self.files.len() < count as usize => {
                 let (folder, present) = (folder.name(), self.files.iter().take(4).join(", "));
                 let message = format!(
                     "{folder} has lost a shard: it holds {} of {count} ({present}). Download or copy the rest.",
@@ -155,7 +170,7 @@ fn family_of(extension: &str) -> Option<Family> {
 }
 
 /// `model-00001-of-00003` gives `model` and 3.
-fn without_shard_number(part: &str) -> Option<(&str, u32)> {
+pub fn without_shard_number(part: &str) -> Option<(&str, u32)> {
     let (front, count) = part.rsplit_once("-of-")?;
     let (rest, number) = front.rsplit_once('-')?;
     number.parse::<u32>().ok().and(count.parse().ok()).map(|count| (rest, count))

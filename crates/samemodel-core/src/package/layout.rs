@@ -1,5 +1,6 @@
 //! Which files of a folder are its weights.
 
+mod gguf;
 mod graphs;
 
 use foldhash::HashSet;
@@ -39,6 +40,7 @@ pub struct Component {
     has_config: bool,
     /// Model files by their content, under names that no loader looks for.
     strays: Vec<String>,
+    ggufs: Vec<String>,
 }
 
 impl Layout {
@@ -46,10 +48,11 @@ impl Layout {
         let mut layout =
             Self { root: root.clone(), components: Vec::new(), elsewhere: Vec::new(), has_manifest: false };
         layout.add_component(&root, "", selection)?;
-        if layout.components.iter().all(|component| component.chosen.is_empty()) {
+        if !layout.has_weights() {
             layout.choose_graph(selection.variant)?;
         }
-        if layout.components.iter().all(|component| component.chosen.is_empty()) {
+        layout.choose_gguf(selection.variant)?;
+        if !layout.has_weights() {
             let message =
                 format!("{} holds no weight files to read. Give the folder that does, or a file.", root.name());
             return Err(Fault::error("no-weights", message));
@@ -76,6 +79,10 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    fn has_weights(&self) -> bool {
+        self.components.iter().any(|component| !component.chosen.is_empty())
     }
 
     pub fn has_variant(&self, variant: &str) -> bool {
@@ -124,6 +131,10 @@ fn file_names(listing: &[Listed]) -> impl Iterator<Item = &str> {
     listing.iter().filter(|it| !it.is_folder).map(|it| it.name.as_str())
 }
 
+fn is_gguf(name: &str) -> bool {
+    !name.starts_with('.') && name.to_ascii_lowercase().ends_with(".gguf")
+}
+
 fn has_any(listing: &[Listed], names: &[&str]) -> bool {
     file_names(listing).any(|name| names.contains(&name))
 }
@@ -162,6 +173,7 @@ impl Component {
             !has_config
                 && !chosen.is_empty()
                 && !name.starts_with('.')
+                && !is_gguf(name)
                 && sets.iter().all(|set| set.files.iter().all(|file| file != name))
         };
         let holds_model = |name: &&str| {
@@ -174,7 +186,9 @@ impl Component {
             .filter(holds_model)
             .map(str::to_owned)
             .collect();
-        Ok(Self { folder, prefix: path.replace('/', "."), chosen, skipped, path: path.to_owned(), has_config, strays })
+        let ggufs = file_names(listing).filter(|name| is_gguf(name)).map(str::to_owned).collect();
+        let (prefix, path) = (path.replace('/', "."), path.to_owned());
+        Ok(Self { folder, prefix, chosen, skipped, path, has_config, strays, ggufs })
     }
 
     /// Other sets that a loader could take for the same weights.

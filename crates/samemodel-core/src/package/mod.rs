@@ -3,6 +3,7 @@
 mod files;
 mod index;
 mod layout;
+mod splits;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
@@ -11,6 +12,7 @@ use rayon::prelude::*;
 pub use files::{Family, WeightSet};
 use index::Index;
 pub use layout::{Component, Layout};
+use splits::Split;
 
 use crate::bytes::{Bytes, Folder, Place};
 use crate::fault::{Fault, Result};
@@ -78,8 +80,9 @@ impl Package {
         let mut whole = Self { findings: layout.findings(), ..Self::default() };
         for component in &layout.components {
             let part = Self::of_component(&component.folder, &component.chosen, meter)?;
-            // A graph is a whole model, even in a subfolder such as `onnx`.
-            whole.absorb(if part.model.graph.is_some() { "" } else { &component.prefix }, part);
+            // These are whole models, even in a subfolder such as `onnx` or `Q8_0`.
+            let is_whole = part.model.graph.is_some() || part.model.metadata.is_some();
+            whole.absorb(if is_whole { "" } else { &component.prefix }, part);
         }
         // Each component has checked its own files.
         if layout.components.len() > 1 {
@@ -120,8 +123,13 @@ impl Package {
         Ok(package)
     }
 
-    fn of_files(files: Vec<Bytes>, folder: &Folder, meter: &Meter) -> Result<Self> {
-        let parsed = in_order(&files, |file| formats::read_in(file, Some(folder)))?;
+    fn of_files(mut files: Vec<Bytes>, folder: &Folder, meter: &Meter) -> Result<Self> {
+        let mut parsed = in_order(&files, |file| formats::read_in(file, Some(folder)))?;
+        if let [only] = &parsed[..]
+            && let Some(split) = Split::of(only)
+        {
+            return Self::of_split(files.remove(0), parsed.remove(0), split, folder, meter);
+        }
         Self::join(files, parsed, meter)
     }
 

@@ -46,7 +46,8 @@ pub enum Step {
     Concat,
     /// Rows were put in the order that the format calls for.
     Permute,
-
+    /// The constant that the format calls for was added.
+    Offset,
     /// A normalisation was folded in.
     Fold,
     /// A LoRA adapter was merged in.
