@@ -54,6 +54,7 @@ pub fn onnx(data: Vec<u8>) {
         rules: &rules,
         tolerance: Tolerance::default(),
         same_loader: false,
+        is_whole: false,
         weights_only: false,
     };
     let weights = Model::of(model.items.clone());

@@ -32,13 +32,16 @@ mod render;
 mod report;
 mod runtime;
 mod settings;
+mod training;
 
 pub use commands::{
-    CheckOptions, CompareOptions, InspectOptions, ParityOptions, Requirement, check, compare, inspect, parity, pr,
+    CheckOptions, CompareOptions, InspectOptions, ParityOptions, Requirement, ResumeOptions, check, compare, inspect,
+    parity, pr, resume,
 };
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{
-    Cause, Content, Counts, Entry, Finding, Input, Report, Severity, Stats, Status, Step, ValueStats, Verdict,
+    Cause, Content, Counts, Entry, Finding, Input, Report, Severity, StateKind, Stats, Status, Step, ValueStats,
+    Verdict,
 };
 pub use runtime::Engine;

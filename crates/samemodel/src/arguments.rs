@@ -8,6 +8,7 @@ use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Req
 use crate::output::Output;
 use crate::parity::ParityArguments;
 use crate::pr::PrArguments;
+use crate::resume::ResumeArguments;
 use crate::serve::ServeArguments;
 
 /// Proves that a converted ML model is still the same model, or says what changed.
@@ -61,6 +62,13 @@ pub enum Command {
     Pr {
         #[command(flatten)]
         arguments: PrArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Does interrupted training end where uninterrupted training does?
+    Resume {
+        #[command(flatten)]
+        arguments: Box<ResumeArguments>,
         #[command(flatten)]
         output: Output,
     },
@@ -125,6 +133,9 @@ pub struct CompareArguments {
     /// Read model.NAME.safetensors and its kin
     #[arg(long, value_name = "NAME", help_heading = "Folders")]
     variant: Option<String>,
+    /// Compare every checkpoint and JSON file, not only what a loader reads
+    #[arg(long, conflicts_with = "variant", help_heading = "Folders")]
+    all_files: bool,
     /// Do not compare configs or tokenizers
     #[arg(long, help_heading = "Folders")]
     weights_only: bool,
@@ -155,6 +166,7 @@ impl CompareArguments {
         options.source_key = self.source_key;
         options.export_key = self.export_key;
         options.variant = self.variant;
+        options.all_files = self.all_files;
         options.weights_only = self.weights_only;
         options.ignore_setting = self.ignore_setting;
         options.strict = self.strict;

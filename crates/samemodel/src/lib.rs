@@ -7,6 +7,7 @@ mod output;
 mod parity;
 mod pr;
 mod progress_bar;
+mod resume;
 mod serve;
 mod user_command;
 
@@ -40,6 +41,7 @@ pub fn main(words: &[OsString]) -> u8 {
         }
         Command::Parity { arguments, output } => run("parity", &output, |progress| arguments.run(progress)),
         Command::Pr { arguments, output } => run("pr", &output, |progress| arguments.run(progress)),
+        Command::Resume { arguments, output } => run("resume", &output, |progress| arguments.run(progress)),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -8,13 +8,14 @@ use crate::fault::{Fault, Result};
 use crate::package::{Package, Selection};
 use crate::pairing::adapter;
 use crate::report::{Finding, Report, Verdict};
+use crate::training;
 
 /// Compares two models, each a file, a shard index or a folder. Every failure is in the report.
 pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &CompareOptions) -> Report {
     let locations = [source.as_ref(), export.as_ref()];
     super::run("compare", Verdict::Identical, options.gate(), |report| {
         let mut comparer = Comparer::new(options)?;
-        let selection = Selection { variant: options.variant.as_deref() };
+        let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files };
         let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
         let (mut source, export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
             (Ok(source), Ok(export)) => (source, export),
@@ -32,6 +33,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         }
         let rules = comparer.weights(&source, &export, report)?;
         comparer.settings(&source, &export, report)?;
+        report.findings.extend(training::notes(&report.entries));
         if let Some(path) = &options.write_rules {
             output::save_rules(path, rules.as_ref().unwrap_or(&comparer.rules))?;
             let message = format!("Rules saved in {}. Read them, then prove the model with --rules.", path.display());

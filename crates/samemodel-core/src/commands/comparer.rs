@@ -9,7 +9,7 @@ use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
 use crate::pairing::{self, Policy, discovery};
 use crate::report::{Finding, Report, Status};
-use crate::settings;
+use crate::{settings, training};
 
 pub(super) struct Comparer<'a> {
     pub options: &'a CompareOptions,
@@ -20,6 +20,8 @@ pub(super) struct Comparer<'a> {
     pub locator: Locator,
     /// See [`Policy::same_loader`].
     pub same_loader: bool,
+    /// The caller knows that both sides are training checkpoints, with weights in them.
+    pub is_training_run: bool,
 }
 
 impl<'a> Comparer<'a> {
@@ -34,6 +36,7 @@ impl<'a> Comparer<'a> {
             meter,
             locator,
             same_loader: false,
+            is_training_run: false,
         })
     }
 
@@ -47,6 +50,7 @@ impl<'a> Comparer<'a> {
             tolerance: self.tolerance,
             same_loader: self.same_loader,
             weights_only: self.options.weights_only,
+            is_whole: self.options.all_files,
         }
     }
 
@@ -65,7 +69,8 @@ impl<'a> Comparer<'a> {
 
         let has = |wanted: fn(Status) -> bool| judgement.entries.iter().any(|entry| wanted(entry.status));
         let has_failed = has(|status| matches!(status, Status::Different | Status::Missing | Status::Extra));
-        if !has_failed && !has(|status| status == Status::Unread) && !plan.compares_a_tensor() {
+        if !has_failed && !has(|status| status == Status::Unread) && !plan.compares_a_tensor() && !self.is_training_run
+        {
             let message = "No tensor was compared, so there is no verdict. Check the paths and the --ignore patterns.";
             report.findings.push(Finding::error("nothing-compared", message));
         }
@@ -76,12 +81,17 @@ impl<'a> Comparer<'a> {
             report.findings.extend(pairing::hint_at_matching_set(models, &policy, meter)?);
             rules = discovery::propose(&plan, &judgement.entries, models, &policy, meter, &mut report.findings)?;
         }
+        if self.is_training_run || plan.keys == [None, None] && models.into_iter().rev().all(training::is_checkpoint) {
+            training::label(&mut judgement.entries, models);
+        }
         report.entries.append(&mut judgement.entries);
         report.proposed_rules = rules.as_ref().map(Rules::to_toml);
         Ok(rules)
     }
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
+        let CompareOptions { ignore, weights_only, .. } = self.options;
+        report.findings.extend(judge::other_files::compare([source, export], ignore, !weights_only, &self.meter)?);
         let (original, exported) = match (&source.layout, &export.layout) {
             _ if self.options.weights_only => return Ok(()),
             (Some(original), Some(exported)) => (original, exported),

@@ -8,6 +8,7 @@ mod options;
 mod output;
 mod parity;
 mod pr;
+mod resume;
 
 use std::path::Path;
 
@@ -17,6 +18,7 @@ pub use inspect::{InspectOptions, inspect};
 pub use options::{CompareOptions, Requirement};
 pub use parity::{ParityOptions, parity};
 pub use pr::pr;
+pub use resume::{ResumeOptions, resume};
 
 use crate::bytes::{self, Locator};
 use crate::fault::{Fault, Result};
@@ -46,7 +48,8 @@ fn introduce(package: &Package, role: &str, location: &Path, report: &mut Report
 
 /// Opens the one model of `check` or `inspect`, and counts its tensors.
 fn open_alone(location: &Path, variant: Option<&str>, meter: &Meter, report: &mut Report) -> Result<Package> {
-    let package = open_with(&Locator::new(true, meter.progress()), location, &Selection { variant }, meter)?;
+    let package =
+        open_with(&Locator::new(true, meter.progress()), location, &Selection { variant, all_files: false }, meter)?;
     introduce(&package, "model", location, report);
     require_variant(variant, &[&package])?;
     let readable = package.model.tensors().filter(|(_, tensor)| tensor.is_readable() || tensor.is_absent());

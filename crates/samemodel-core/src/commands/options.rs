@@ -47,6 +47,8 @@ pub struct CompareOptions {
     pub export_key: Option<String>,
     /// A LoRA adapter to merge into the source first.
     pub adapter: Option<PathBuf>,
+    /// Compare every checkpoint and JSON file of two folders, not only what a loader reads.
+    pub all_files: bool,
     /// Leave out all settings.
     pub weights_only: bool,
     /// Keys of settings to leave out.

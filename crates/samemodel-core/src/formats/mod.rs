@@ -2,6 +2,7 @@
 
 mod gguf;
 pub mod json;
+pub mod json_state;
 mod npy;
 pub mod onnx;
 pub mod pickle;
@@ -81,7 +82,7 @@ fn read_zip(file: &Bytes) -> Result<Parsed> {
 }
 
 /// `{"a.b": x, "a": {"b": y}}` gives one path twice, and neither value may be lost.
-fn make_names_unique(model: &mut Model) {
+pub fn make_names_unique(model: &mut Model) {
     loop {
         let mut seen = HashSet::with_capacity(model.items.len());
         let repeats: Vec<_> = (0..model.items.len()).filter(|&at| !seen.insert(&model.items[at].name)).collect();

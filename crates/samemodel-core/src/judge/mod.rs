@@ -5,6 +5,7 @@ mod checksums;
 mod findings;
 pub mod graph;
 mod origins;
+pub mod other_files;
 mod outcome;
 pub mod soundness;
 mod suspect;

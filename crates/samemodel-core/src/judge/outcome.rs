@@ -68,6 +68,7 @@ impl<'a> Outcome<'a> {
             cause: None,
             stats: None,
             passes_with: None,
+            kind: None,
         };
         let mut outcome = Self { pair, entry, difference, remark: String::new() };
         match &pair.work {

@@ -62,9 +62,7 @@ impl Meter {
 
     /// The CRC-32 of each blob.
     pub fn checksums(&self, blobs: &[Bytes]) -> Result<Vec<u32>> {
-        let as_bits =
-            |blob: &Bytes| Tensor::contiguous("a record", Dtype::Bits8, [blob.len()][..].into(), blob.clone(), 0);
-        let tensors: Vec<_> = blobs.iter().map(as_bits).collect::<Result<_>>()?;
+        let tensors: Vec<_> = blobs.iter().map(Tensor::of_bytes).collect::<Result<_>>()?;
         let surveys: Vec<_> = tensors.iter().map(|tensor| Survey { tensor, moments: false, checksum: true }).collect();
         Ok(self.profiles(&surveys)?.iter().map(Profile::checksum).collect())
     }

@@ -56,6 +56,8 @@ pub struct Item {
     pub value: Value,
     /// Where in `name` the item's own key starts. What comes before is the path of its container.
     pub key_start: usize,
+    /// Where the rest of `name` starts, if it begins with the name of the item's file. Otherwise 0.
+    pub file_end: u32,
     /// Not part of the state proper, such as a module's attribute: compared only if both sides have it.
     pub incidental: bool,
     pub adjustment: Option<Box<Adjustment>>,
@@ -80,7 +82,7 @@ impl Adjustment {
 
 impl Item {
     pub fn new(name: String, value: Value) -> Self {
-        Self { name, value, key_start: 0, incidental: false, adjustment: None }
+        Self { name, value, key_start: 0, file_end: 0, incidental: false, adjustment: None }
     }
 
     pub fn container(&self) -> &str {
@@ -93,6 +95,16 @@ impl Item {
 
     pub fn tensor(&self) -> Option<&Tensor> {
         self.value.tensor()
+    }
+
+    /// The name of the item's file and its name inside that, if `name` joins the two.
+    pub fn name_parts(&self) -> impl Iterator<Item = &str> {
+        let (file, rest) = self.name.split_at(self.file_end as usize);
+        file.strip_suffix('.').into_iter().flat_map(move |file| [file, rest])
+    }
+
+    pub fn is_called(&self, pattern: &str) -> bool {
+        self.name_parts().chain([self.name.as_str()]).any(|name| crate::glob::matches(pattern, name))
     }
 }
 

@@ -70,6 +70,11 @@ impl Tensor {
         Self::stored(name, dtype, shape, view)
     }
 
+    /// A whole blob, as bits that are no numbers.
+    pub fn of_bytes(bytes: &Bytes) -> Result<Self> {
+        Self::contiguous("a record", Dtype::Bits8, [bytes.len()][..].into(), bytes.clone(), 0)
+    }
+
     /// Call this before giving a shape from a file to any constructor but `stored` and `contiguous`.
     pub fn check_shape(file: &str, name: &str, dtype: Dtype, shape: &[u64]) -> Result<()> {
         limits::RANK.check(file, shape.len() as u64)?;

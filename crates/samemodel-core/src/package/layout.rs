@@ -20,6 +20,7 @@ const CONFIGS: [&str; 2] = ["config.json", "adapter_config.json"];
 
 const MAY_BE_A_PART: &str = "it may be part of this release. Compare it by its own path";
 
+#[derive(Clone)]
 pub struct Layout {
     pub root: Folder,
     pub components: Vec<Component>,
@@ -29,6 +30,7 @@ pub struct Layout {
 }
 
 /// The weights of one folder.
+#[derive(Clone)]
 pub struct Component {
     pub folder: Folder,
     /// Put before each name: empty, or the subfolder and a dot.
@@ -58,6 +60,13 @@ impl Layout {
             return Err(Fault::error("no-weights", message));
         }
         Ok(layout)
+    }
+
+    /// Folders, each with its path, whose settings count and whose weights are read elsewhere.
+    pub fn of_packages(root: Folder, packages: Vec<(Folder, String)>) -> Result<Self> {
+        let component = |(folder, path): (Folder, String)| Component::survey(folder, &path, &[], &Selection::default());
+        let components = packages.into_iter().map(component).collect::<Result<_>>()?;
+        Ok(Self { root, components, has_manifest: false, elsewhere: Vec::new() })
     }
 
     /// Subfolders are parts of the model where a manifest says so, or where their folder has no weights itself.
@@ -119,8 +128,11 @@ impl Layout {
             findings.push(Finding::warning("partial-cache", message));
         }
         if !skipped.is_empty() {
-            let message =
-                format!("Not read in {}, as a loader would not: {}.", self.root.name(), names::first_few(&skipped));
+            let message = format!(
+                "Not read in {}, as a loader would not: {}. `compare --all-files` reads them.",
+                self.root.name(),
+                names::first_few(&skipped)
+            );
             findings.push(Finding::note("skipped-file", message));
         }
         findings

@@ -1,5 +1,6 @@
 //! From a location to one model: picks the files that a loader would pick, and joins them.
 
+mod all_files;
 mod files;
 mod index;
 mod layout;
@@ -9,6 +10,7 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use rayon::prelude::*;
 
+pub use all_files::OtherFile;
 pub use files::{Family, WeightSet};
 use index::Index;
 pub use layout::{Component, Layout};
@@ -16,7 +18,7 @@ use splits::Split;
 
 use crate::bytes::{Bytes, Folder, Place};
 use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed, Signature};
+use crate::formats::{self, Parsed, Signature, json};
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{HeadTie, Item, Model, Value};
 use crate::report::{Finding, Input};
@@ -26,9 +28,10 @@ use crate::settings::{self, TieFlag};
 #[derive(Clone, Copy, Default)]
 pub struct Selection<'a> {
     pub variant: Option<&'a str>,
+    pub all_files: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Package {
     pub model: Model,
     /// Set when the location is a folder.
@@ -38,6 +41,8 @@ pub struct Package {
     /// Parts of those files that carry a checksum.
     pub records: Vec<Bytes>,
     pub findings: Vec<Finding>,
+    /// With `all_files`, those that gave no values.
+    pub other_files: Vec<OtherFile>,
     formats: Vec<&'static str>,
     commit: Option<String>,
 }
@@ -46,9 +51,13 @@ impl Package {
     pub fn open(place: Place, selection: &Selection, meter: &Meter) -> Result<Self> {
         let commit = place.folder().commit().map(str::to_owned);
         let package = match place {
+            Place::Folder(folder) if selection.all_files => Self::of_all_files(folder, meter),
             Place::Folder(folder) => Self::of_layout(Layout::survey(folder, selection)?, meter),
             Place::File(file, folder) if formats::sniff(&file)? == Signature::Json => {
-                Self::of_index(file, &folder, meter)
+                match selection.all_files.then(|| json::read(&*file)).transpose()? {
+                    Some(document) if document.get("weight_map").is_none() => Self::of_document(&file, &document),
+                    _ => Self::of_index(file, &folder, meter),
+                }
             }
             Place::File(file, folder) => Self::of_files(vec![file], &folder, meter),
         }?;

@@ -11,7 +11,7 @@ mod scope;
 mod slot;
 mod spellings;
 pub mod ties;
-mod training_state;
+pub mod training_state;
 
 pub use scope::hint_at_matching_set;
 pub use training_state::{is_optimizer_state, is_training_state};
@@ -38,6 +38,8 @@ pub struct Policy<'a> {
     pub same_loader: bool,
     /// A changed graph is no reason to fail.
     pub weights_only: bool,
+    /// Every value counts, even where one side is flat and the other nested.
+    pub is_whole: bool,
 }
 
 /// One entry of the report to be.

@@ -26,7 +26,8 @@ pub fn select<'m>(
     let keys = [policy.source_key, policy.export_key];
     let mut slots = [under_key(models, Side::Source, keys, policy)?, under_key(models, Side::Export, keys, policy)?];
     plan.keys = keys.map(|key| key.map(str::to_owned));
-    let Ok(side) = Side::BOTH.into_iter().filter(|&side| is_nested(&slots[side])).exactly_one() else {
+    let nested = Side::BOTH.into_iter().filter(|&side| !policy.is_whole && is_nested(&slots[side]));
+    let Ok(side) = nested.exactly_one() else {
         if models.iter().all(|model| model.holds_modules) {
             slots.iter_mut().flatten().for_each(require_structure);
         }

@@ -81,7 +81,8 @@ impl<'m> Slot<'m> {
     /// The ways in which a user may write this name.
     pub fn spellings(&self) -> impl Iterator<Item = Cow<'m, str>> + use<'m> {
         let (name, path) = (self.name, self.item.name.as_str());
-        [Some(name), (path != name).then_some(path)].into_iter().flatten().flat_map(|name| {
+        let names = [Some(name), (path != name).then_some(path)].into_iter().flatten();
+        names.chain(self.item.name_parts()).flat_map(|name| {
             let unwrapped = names::unwrapped(name);
             [Some(name.into()), (unwrapped != name).then_some(unwrapped)].into_iter().flatten()
         })

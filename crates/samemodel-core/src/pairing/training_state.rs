@@ -20,7 +20,7 @@ const BOOKKEEPING_WORDS: &str = "acc accuracy ap auc avg batch batches best bleu
 /// So is a vector, if one of them is among these.
 const SERIES_WORDS: &str = "acc accuracy curve generator iou loss losses lr metric reward score scores seed";
 
-const WEIGHT_NAMES: &str = "weight bias running_mean running_var";
+pub const WEIGHT_NAMES: &str = "weight bias running_mean running_var";
 const OPTIMIZER_SLOTS: &str = "exp_avg exp_avg_sq max_exp_avg_sq momentum_buffer square_avg exp_inf acc_delta step";
 
 /// The lower-case words of a key, without its numbers.

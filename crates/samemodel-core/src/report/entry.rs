@@ -138,9 +138,17 @@ pub struct Entry {
     /// The flag or smallest tolerance under which it would pass, for display.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<String>,
+    /// What it is, when two training checkpoints are compared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<super::StateKind>,
 }
 
 impl Entry {
+    pub(crate) fn new(source: Option<String>, export: Option<String>, status: Status) -> Self {
+        let (sources, via) = (Vec::new(), Vec::new());
+        Self { source, sources, export, status, via, cause: None, stats: None, passes_with: None, kind: None }
+    }
+
     /// The name by which findings call this entry.
     pub(crate) fn name(&self) -> &str {
         self.export.as_deref().or(self.source.as_deref()).unwrap_or_default()

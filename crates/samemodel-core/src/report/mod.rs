@@ -3,12 +3,14 @@
 mod entry;
 mod finding;
 mod inventory;
+mod state;
 
 use serde::Serialize;
 
 pub use entry::{Cause, Entry, Stats, Status, Step};
 pub use finding::{Finding, Severity};
 pub use inventory::{Content, Input, ValueStats};
+pub use state::StateKind;
 
 /// The answer to a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -128,14 +128,8 @@ fn measure(trial: &Trial, [source, export]: [&str; 2], expected: &Tensor, actual
         _ => Status::Different,
     };
     Ok(Entry {
-        source: Some(source.to_owned()),
-        sources: Vec::new(),
-        export: Some(export.to_owned()),
-        status,
-        via: Vec::new(),
-        cause: None,
         stats: difference.filter(|it| it.values_differ).map(|it| judge::stats(&it, expected.shape(), tolerance)),
-        passes_with: None,
+        ..Entry::new(Some(source.to_owned()), Some(export.to_owned()), status)
     })
 }
 

@@ -57,6 +57,7 @@ impl Outputs {
             rules: &Rules::default(),
             tolerance: Tolerance::default(),
             same_loader: true,
+            is_whole: false,
             weights_only: false,
         };
         let mut plan = pairing::plan([&self.expected, &self.actual], &policy, meter)?;

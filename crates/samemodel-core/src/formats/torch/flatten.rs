@@ -85,7 +85,7 @@ impl Walker<'_> {
         self.count_text(self.path.len() + size)?;
         limits::ENTRIES.check(self.rebuilder.file, self.items.len() as u64)?;
         let Place { key_start, incidental, .. } = self.place;
-        self.items.push(Item { name: self.path.clone(), value, key_start, incidental, adjustment: None });
+        self.items.push(Item { key_start, incidental, ..Item::new(self.path.clone(), value) });
         Ok(())
     }
 

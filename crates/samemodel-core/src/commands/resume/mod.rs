@@ -1,0 +1,40 @@
+//! Does interrupted training end where uninterrupted training does?
+
+mod assertion;
+mod checkpoint;
+mod options;
+mod trial;
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+pub use options::ResumeOptions;
+
+use self::assertion::Assertion;
+use self::trial::Trial;
+use crate::fault::{Fault, Result};
+use crate::process::{CommandLine, Runner};
+use crate::report::{Report, Verdict};
+
+/// Trains with `command` from the checkpoint `from`, once straight through and once with a restart, and compares the
+/// two final checkpoints whole. The command takes the placeholders that docs/resume.md lists.
+pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &ResumeOptions) -> Report {
+    let words: Vec<OsString> = command.iter().map(Into::into).collect();
+    let (comparison, mut runner) = (options.comparison(), None);
+    let mut report = super::run("resume", Verdict::Identical, comparison.gate(), |report| {
+        let command = CommandLine::new(&words)?;
+        options.validate(command)?;
+        comparison.tolerance()?;
+        let assertions: Vec<_> = options.assert.iter().map(|text| Assertion::parse(text)).collect::<Result<_>>()?;
+        // The command may change its working folder.
+        let start = std::path::absolute(&from).map_err(|error| Fault::io("--from", &error))?;
+        let runner = Runner::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)
+            .map(|made| runner.insert(made))?;
+        runner.watch("starting checkpoint", &start)?;
+        Trial { runner, options, comparison: &comparison, start: &start, command }.hold(&assertions, report)
+    });
+    if let Some(runner) = runner {
+        runner.finish(&mut report);
+    }
+    report
+}

@@ -1,0 +1,195 @@
+//! The runs of `resume`, and the controls without which their comparison would prove nothing.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::ResumeOptions;
+use super::assertion::Assertion;
+use super::checkpoint::{self, Checkpoint};
+use crate::commands::CompareOptions;
+use crate::commands::comparer::Comparer;
+use crate::fault::{Fault, Result};
+use crate::names::{self, counted, figure};
+use crate::process::{CommandLine, Runner};
+use crate::report::{Entry, Finding, Gate, Report, StateKind, Status, Verdict};
+use crate::training;
+
+const DETERMINISM: &str = "Seed every generator, call torch.use_deterministic_algorithms(True), fix the number of \
+    threads and workers, and on a GPU set CUBLAS_WORKSPACE_CONFIG=:4096:8. Or allow the noise with --atol";
+
+pub struct Trial<'a> {
+    pub runner: &'a Runner<'a>,
+    pub options: &'a ResumeOptions,
+    pub comparison: &'a CompareOptions,
+    pub start: &'a Path,
+    pub command: CommandLine<'a>,
+}
+
+impl Trial<'_> {
+    pub fn hold(&self, assertions: &[Assertion], report: &mut Report) -> Result<()> {
+        let ResumeOptions { steps, stop_after, .. } = *self.options;
+        let began = Instant::now();
+        let whole = self.train("uninterrupted", self.start, 0..steps, None)?;
+        let usual_time = began.elapsed();
+        whole.require_sound_weights(&self.options.ignore)?;
+        let interrupted = self.train("interrupted", self.start, 0..stop_after, None)?;
+        self.require_progress(&interrupted, &whole)?;
+        let resumed = self.train("resumed", &interrupted.path, stop_after..steps, None)?;
+
+        let mut outcome = self.compare(&whole, &resumed, self.comparison)?;
+        match outcome.verdict {
+            Verdict::Different => {
+                self.require_determinism(&whole)?;
+                explain(&mut outcome);
+            }
+            verdict if verdict.is_pass() && self.command.uses("stop") => {
+                outcome.findings.extend(self.require_checkpoint_matters(&whole, usual_time)?);
+            }
+            _ => {}
+        }
+        for (checkpoint, role) in [(&whole, "source"), (&resumed, "export")] {
+            crate::commands::introduce(&checkpoint.package, role, &checkpoint.path, report);
+        }
+        let message = format!(
+            "The source trained {} without a break. The export stopped after {stop_after} and went on in a new process.",
+            counted(steps, "step")
+        );
+        report.findings.push(Finding::note("runs", message));
+        report.findings.append(&mut outcome.findings);
+        report.entries = outcome.entries;
+        for assertion in assertions {
+            report.findings.push(assertion.check(&resumed)?);
+        }
+        Ok(())
+    }
+
+    /// `span` counts from the starting checkpoint.
+    fn train(&self, run: &str, from: &Path, span: std::ops::Range<u64>, limit: Option<Duration>) -> Result<Checkpoint> {
+        let ResumeOptions { start_step, steps, .. } = *self.options;
+        let [steps, stop, total] =
+            [span.end - span.start, start_step + span.end, start_step + steps].map(|number| number.to_string());
+        let values: [(&str, &OsStr); 4] = [
+            ("checkpoint", from.as_ref()),
+            ("steps", steps.as_ref()),
+            ("stop", stop.as_ref()),
+            ("total", total.as_ref()),
+        ];
+        let out = self.runner.run_within(limit, run, &values)?;
+        let path = checkpoint::find(&out, self.options.saved.as_deref(), run)?;
+        Checkpoint::open(path, from, &self.options.progress)
+    }
+
+    fn compare(&self, source: &Checkpoint, export: &Checkpoint, options: &CompareOptions) -> Result<Report> {
+        let runs = ["uninterrupted", "interrupted", "resumed", "repeated", "control"];
+        let (packages, bookkeeping) =
+            checkpoint::level([source, export], &runs.map(|run| self.runner.folder_name(run)));
+        let mut comparer = Comparer::new(options)?;
+        (comparer.same_loader, comparer.is_training_run) = (true, true);
+        let mut report = Report::open("resume");
+        comparer.weights(&packages[0], &packages[1], &mut report)?;
+        comparer.settings(&packages[0], &packages[1], &mut report)?;
+        report.findings.extend(training::summary(&report.entries));
+        if !bookkeeping.is_empty() {
+            let names: Vec<_> = bookkeeping.iter().map(Entry::name).collect();
+            let message = format!("The trainer's bookkeeping differs, as expected: {}.", names::summary(&names));
+            report.findings.push(Finding::note("bookkeeping", message));
+        }
+        report.entries.extend(bookkeeping);
+        Ok(report.conclude(Verdict::Identical, Gate::default()))
+    }
+
+    /// Weights that stand still after the break would agree whatever was restored.
+    fn require_progress(&self, interrupted: &Checkpoint, whole: &Checkpoint) -> Result<()> {
+        let ResumeOptions { steps, stop_after, .. } = *self.options;
+        let entries = self.compare(whole, interrupted, self.comparison)?.entries;
+        let trained = whole.trained_names();
+        let has_moved = |entry: &&Entry| {
+            !matches!(entry.status, Status::Identical | Status::Equivalent | Status::Ignored | Status::Extra)
+                && entry.source.as_deref().is_some_and(|name| trained.contains(name))
+        };
+        let moved: Vec<_> = entries.iter().filter(has_moved).collect();
+        let (code, what, advice) = match moved.iter().any(|entry| entry.status != Status::Close) {
+            true => return Ok(()),
+            false if moved.is_empty() => (
+                "no-training",
+                "",
+                "Check that the command takes the steps that it is given, at a learning rate above 0, and that \
+                 --ignore leaves some weights in",
+            ),
+            false => ("no-training", " by more than the tolerance", "Train longer, or allow less"),
+        };
+        let message = format!(
+            "The weights did not change{what} between step {stop_after} and step {steps} of the run, so it proves \
+             nothing about resuming. {advice}."
+        );
+        Err(Fault::error(code, message))
+    }
+
+    fn require_determinism(&self, whole: &Checkpoint) -> Result<()> {
+        let repeated = self.train("repeated", self.start, 0..self.options.steps, None)?;
+        let noise = self.compare(whole, &repeated, self.comparison)?;
+        if noise.verdict.is_pass() {
+            return Ok(());
+        }
+        let differing =
+            || noise.entries.iter().filter(|it| it.status >= Status::Different && it.status != Status::Ignored);
+        let weights: Vec<_> = differing().filter(|entry| entry.kind == Some(StateKind::Parameters)).collect();
+        let largest = |entries: &[&Entry]| {
+            let largest = entries.iter().filter_map(|entry| entry.stats.as_ref()?.max_abs).reduce(f64::max);
+            largest.map(|largest| format!(", by up to {}", figure(largest))).unwrap_or_default()
+        };
+        let names = |entries: &[&Entry]| names::summary(&entries.iter().map(|it| it.name()).collect::<Vec<_>>());
+        let others: Vec<_> = differing().collect();
+        let detail = match (&weights[..], &others[..]) {
+            ([], []) => format!("their files. {}", noise.findings[0].message),
+            ([], _) => format!(
+                "{}{}, though not in their weights. Seed what is random; leave timings and the like out with --ignore.",
+                names(&others),
+                largest(&others)
+            ),
+            _ => format!("their weights{} ({}). {DETERMINISM}.", largest(&weights), names(&weights)),
+        };
+        let message = format!(
+            "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in {detail}"
+        );
+        Err(Fault::error("not-deterministic", message))
+    }
+
+    /// A command that is told where to stop could train from scratch each time, and agree with itself.
+    fn require_checkpoint_matters(&self, whole: &Checkpoint, usual_time: Duration) -> Result<Option<Finding>> {
+        let empty = self.runner.make_folder("control", "nothing")?;
+        let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
+        // From scratch to a late step could take days, while a command that ignores its checkpoint takes as long as ever.
+        let limit = (5 * usual_time).max(Duration::from_secs(60));
+        let control = match self.train("control", &nothing, 0..self.options.steps, Some(limit)) {
+            Ok(control) => control,
+            Err(fault) if matches!(fault.code, "command-failed" | "nothing-saved") => return Ok(None),
+            Err(fault) if fault.code == "timeout" => {
+                let message = "A run with no checkpoint to read was stopped for its length, so it is likely but not \
+                    proved that the command reads its checkpoint. Make it fail when there is none.";
+                return Ok(Some(Finding::warning("checkpoint-unused", message)));
+            }
+            Err(fault) => return Err(fault),
+        };
+        // Only the weights tell: such a command may still record which checkpoint it was given.
+        let trained = whole.trained_names();
+        let entries = self.compare(whole, &control, self.comparison)?.entries;
+        let is_weight = |entry: &&Entry| entry.source.as_deref().is_some_and(|name| trained.contains(name));
+        if entries.iter().filter(is_weight).any(|entry| matches!(entry.status, Status::Different | Status::Missing)) {
+            return Ok(None);
+        }
+        let message = "The command gives the same weights with no checkpoint to read, so it may never resume at all. \
+            Make it load {checkpoint}, and fail when that is missing; or start from a checkpoint that has been trained.";
+        Err(Fault::error("checkpoint-unused", message))
+    }
+}
+
+/// Puts the causes first. No tolerance or rule is a cure for lost state, so that advice goes.
+fn explain(outcome: &mut Report) {
+    let Some(diagnosis) = training::diagnose(&outcome.entries) else { return };
+    outcome.findings.retain(|finding| !matches!(finding.code.as_str(), "advice" | "proposed-rule"));
+    let causes = diagnosis.causes.into_iter().map(|cause| Finding::different("not-restored", cause));
+    let consequences = diagnosis.consequences.map(|text| Finding::different("drifted", text));
+    outcome.findings.splice(0..0, causes.chain(consequences));
+}

@@ -1,0 +1,61 @@
+//! Under `--all-files`: the files that gave no values, which must not go unmentioned.
+
+use itertools::{EitherOrBoth, Itertools};
+
+use crate::fault::Result;
+use crate::measure::{Claim, Meter, Tolerance};
+use crate::model::Tensor;
+use crate::package::{OtherFile, Package};
+use crate::report::Finding;
+use crate::{glob, names};
+
+/// These record a run, and no two runs write them alike.
+const LOGS: [&str; 10] =
+    ["*.log", "*log.txt", "*logs/*", "*tfevents*", "*.csv", "*.jsonl", "*.md", "*.png", "*.out", "*.err"];
+
+pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, meter: &Meter) -> Result<Vec<Finding>> {
+    let [sources, exports] = packages.map(|package| package.other_files.iter().sorted_by_key(|it| &it.path));
+    let (mut findings, mut logs, mut unequal) = (Vec::new(), Vec::new(), Vec::new());
+    for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
+        let OtherFile { path, is_setting, .. } = pair.clone().into_left();
+        if ignore.iter().any(|pattern| glob::matches(pattern, path)) || *is_setting && !with_settings {
+            continue;
+        }
+        match pair {
+            // The settings stage knows which of a package's files may be left out.
+            _ if *is_setting && packages.iter().all(|package| has_settings_beside(package, path)) => {}
+            EitherOrBoth::Right(_) if *is_setting => {
+                findings.push(Finding::different("extra", format!("{path}: only in the export")));
+            }
+            _ if *is_setting => {
+                findings.push(Finding::different("missing", format!("{path}: missing from the export")))
+            }
+            EitherOrBoth::Both(source, export) if have_same_bytes(source, export, meter)? => {}
+            _ if LOGS.iter().any(|pattern| glob::matches(pattern, path)) => logs.push(path),
+            _ => unequal.push(path),
+        }
+    }
+    if !unequal.is_empty() {
+        let message = format!(
+            "Neither checkpoints nor JSON, so not judged, but not the same on both sides: {}. Look at them, and \
+             name them with --ignore if they hold no state.",
+            names::first_few(&unequal)
+        );
+        findings.push(Finding::warning("skipped-file", message));
+    }
+    if !logs.is_empty() {
+        let message = format!("Logs and notes that differ, and count for nothing: {}.", names::first_few(&logs));
+        findings.push(Finding::note("skipped-file", message));
+    }
+    Ok(findings)
+}
+
+fn has_settings_beside(package: &Package, path: &str) -> bool {
+    let folder = |path: &str| path.rsplit_once('/').map_or("", |(folder, _)| folder).to_owned();
+    package.other_files.iter().any(|other| other.is_setting && folder(&other.path) == folder(path))
+}
+
+fn have_same_bytes(source: &OtherFile, export: &OtherFile, meter: &Meter) -> Result<bool> {
+    let claim = Claim::agrees(Tensor::of_bytes(&source.file)?, Tensor::of_bytes(&export.file)?, Tolerance::default());
+    Ok(meter.prove(&[claim])? == [true])
+}

@@ -1,0 +1,125 @@
+//! Tells the state that a resumed run did not restore from what only drifted because of it.
+//!
+//! Counters, cursors and random states do not depend on the weights, so a difference there is a cause. Weights and the
+//! optimizer's moments follow from every cause, and are blamed only when nothing else differs.
+
+use itertools::Itertools;
+
+use super::differs;
+use crate::names::{self, counted, figure};
+use crate::pairing::training_state::is_among;
+use crate::report::{Entry, StateKind, Status};
+
+const COUNTERS: &str = "step steps t count iterations";
+/// A scheduler that watches the loss keeps these.
+const FOLLOWS_THE_LOSS: &str = "best num_bad_epochs cooldown_counter";
+
+pub struct Diagnosis {
+    /// A sentence or two on each cause.
+    pub causes: Vec<String>,
+    pub consequences: Option<String>,
+}
+
+/// `None` when no labelled entry differs.
+pub fn diagnose(entries: &[Entry]) -> Option<Diagnosis> {
+    let state = State(entries);
+    let differing = entries.iter().filter(|it| differs(it) && it.kind.is_some_and(|it| it != StateKind::Bookkeeping));
+    let (mut blamed, mut rest): (Vec<_>, Vec<_>) = differing.partition(|entry| state.is_cause(entry));
+    if blamed.is_empty() && !state.has_diverged() {
+        blamed = std::mem::take(&mut rest);
+    }
+    let mut causes: Vec<_> = by_kind(&blamed).map(|(kind, entries)| not_restored(kind, &entries)).collect();
+    if causes.is_empty() && !rest.is_empty() {
+        causes.push(state.suspects());
+    }
+    let drifted = by_kind(&rest).map(|(kind, entries)| format!("{} ({})", kind.label(), extent(&entries))).join(", ");
+    let consequences = (!drifted.is_empty()).then(|| format!("Drifted as a result: {drifted}."));
+    (!causes.is_empty()).then_some(Diagnosis { causes, consequences })
+}
+
+struct State<'a>(&'a [Entry]);
+
+impl State<'_> {
+    fn of(&self, kind: StateKind) -> impl Iterator<Item = &Entry> {
+        self.0.iter().filter(move |entry| entry.kind == Some(kind))
+    }
+
+    /// What the optimizer has learnt, as opposed to how it was set up.
+    fn moments(&self) -> impl Iterator<Item = &Entry> {
+        let is_learnt = |entry: &&Entry| !entry.name().contains("param_groups") && !entry.name().ends_with(".state");
+        self.of(StateKind::Optimizer).filter(is_learnt).filter(|entry| entry.status != Status::Ignored)
+    }
+
+    /// The gradients went another way. If the moments agree they did not, and weights that differ, such as a moving
+    /// average, were themselves not restored.
+    fn has_diverged(&self) -> bool {
+        self.of(StateKind::Parameters).any(differs) && (self.moments().next().is_none() || self.moments().any(differs))
+    }
+
+    fn is_cause(&self, entry: &Entry) -> bool {
+        let last = names::last_segment(entry.name());
+        match entry.kind {
+            _ if entry.status != Status::Different => true,
+            Some(StateKind::Optimizer) if entry.name().contains("param_groups") => {
+                !self.of(StateKind::Scheduler).any(differs) && !self.of(StateKind::Step).any(differs)
+            }
+            Some(StateKind::Optimizer) => is_among(COUNTERS, last),
+            Some(StateKind::Scheduler) => !is_among(FOLLOWS_THE_LOSS, last),
+            Some(StateKind::Scaler | StateKind::Random | StateKind::Data | StateKind::Step) => true,
+            _ => false,
+        }
+    }
+
+    /// When only the weights and what follows from them differ.
+    fn suspects(&self) -> String {
+        let lacks = |kind| self.of(kind).next().is_none();
+        let has_counter = self.moments().any(|entry| is_among(COUNTERS, names::last_segment(entry.name())));
+        let moments: Vec<_> = self.moments().filter(|it| !has_counter && differs(it)).map(Entry::name).collect();
+        let is_lightning = self.0.iter().any(|entry| entry.name().ends_with("pytorch-lightning_version"));
+        let mut suspects = Vec::new();
+        if is_lightning && lacks(StateKind::Random) {
+            suspects.push(
+                "The random state, which Lightning does not save: dropout and shuffling start afresh. Keep \
+                 torch.get_rng_state() in a callback's state_dict"
+                    .to_owned(),
+            );
+        }
+        if !moments.is_empty() {
+            suspects.push(format!("The optimizer state, which differs in {}", names::summary(&moments)));
+        }
+        let unsaved = [StateKind::Random, StateKind::Data, StateKind::Optimizer].into_iter().filter(|&it| lacks(it));
+        let unsaved = unsaved.filter(|&it| !is_lightning || it != StateKind::Random).map(StateKind::label).join(" or ");
+        if !unsaved.is_empty() {
+            suspects.push(format!("Something that is never saved: the checkpoint holds no {unsaved}"));
+        }
+        if suspects.is_empty() {
+            suspects.push("Something that is never saved, such as a worker's seed or half-summed gradients".to_owned());
+        }
+        format!("Every counter agrees, yet the weights differ. Most likely not restored: {}.", suspects.join(". Or: "))
+    }
+}
+
+fn by_kind<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (StateKind, Vec<&'a Entry>)> {
+    let groups = entries.iter().filter_map(|&entry| Some((entry.kind?, entry))).into_group_map();
+    groups.into_iter().sorted_by_key(|(kind, _)| *kind)
+}
+
+fn not_restored(kind: StateKind, entries: &[&Entry]) -> String {
+    let names: Vec<_> = entries.iter().map(|entry| entry.name()).collect();
+    let (label, advice) = match kind {
+        StateKind::Optimizer if names.iter().all(|name| name.ends_with(".lr")) => {
+            ("learning rate", " Save and load the scheduler, and plan it for the same total in every run.")
+        }
+        StateKind::Scheduler => (kind.label(), " Load it, and plan it for the same total in every run."),
+        StateKind::Random => (kind.label(), " Load it last, after all that draws random numbers while setting up."),
+        StateKind::Step => (kind.label(), " Load it, and check how many steps each run takes."),
+        _ => (kind.label(), ""),
+    };
+    format!("Not restored: the {label} ({}).{advice}", names::summary(&names))
+}
+
+fn extent(entries: &[&Entry]) -> String {
+    let largest = entries.iter().filter_map(|entry| entry.stats.as_ref()?.max_abs).reduce(f64::max);
+    let largest = largest.map(|largest| format!(", by up to {}", figure(largest))).unwrap_or_default();
+    counted(entries.len(), "value") + &largest
+}
