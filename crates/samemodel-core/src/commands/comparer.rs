@@ -91,7 +91,7 @@ impl<'a> Comparer<'a> {
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
         let CompareOptions { ignore, weights_only, .. } = self.options;
-        report.findings.extend(judge::other_files::compare([source, export], ignore, !weights_only, &self.meter)?);
+        judge::other_files::compare([source, export], ignore, !weights_only, &self.meter, &mut report.findings)?;
         let (original, exported) = match (&source.layout, &export.layout) {
             _ if self.options.weights_only => return Ok(()),
             (Some(original), Some(exported)) => (original, exported),

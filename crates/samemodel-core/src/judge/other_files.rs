@@ -7,21 +7,28 @@ use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::Tensor;
 use crate::package::{OtherFile, Package};
 use crate::report::Finding;
-use crate::{glob, names};
+use crate::{glob, names, pairing};
 
 /// These record a run, and no two runs write them alike.
 const LOGS: [&str; 10] =
     ["*.log", "*log.txt", "*logs/*", "*tfevents*", "*.csv", "*.jsonl", "*.md", "*.png", "*.out", "*.err"];
 
-pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, meter: &Meter) -> Result<Vec<Finding>> {
+pub fn compare(
+    packages: [&Package; 2],
+    ignore: &[String],
+    with_settings: bool,
+    meter: &Meter,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
     let [sources, exports] = packages.map(|package| package.other_files.iter().sorted_by_key(|it| &it.path));
-    let (mut findings, mut logs, mut unequal) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut logs, mut unequal) = (Vec::new(), Vec::new());
     for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
         let OtherFile { path, is_setting, .. } = pair.clone().into_left();
-        if ignore.iter().any(|pattern| glob::matches(pattern, path)) || *is_setting && !with_settings {
-            continue;
-        }
+        let patterns = ignore.iter().filter(|pattern| glob::matches(pattern, path)).collect_vec();
+        // Pairing saw only the values, so it took these patterns for unused.
+        patterns.iter().for_each(|it| findings.retain(|finding| *finding != pairing::unused_pattern("--ignore", it)));
         match pair {
+            _ if !patterns.is_empty() || *is_setting && !with_settings => {}
             // The settings stage knows which of a package's files may be left out.
             _ if *is_setting && packages.iter().all(|package| has_settings_beside(package, path)) => {}
             EitherOrBoth::Right(_) if *is_setting => {
@@ -47,7 +54,7 @@ pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, 
         let message = format!("Logs and notes that differ, and count for nothing: {}.", names::first_few(&logs));
         findings.push(Finding::note("skipped-file", message));
     }
-    Ok(findings)
+    Ok(())
 }
 
 fn has_settings_beside(package: &Package, path: &str) -> bool {

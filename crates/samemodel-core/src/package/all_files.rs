@@ -113,7 +113,7 @@ impl Walk {
         if let [item] = &mut part.model.items[..]
             && item.name.is_empty()
         {
-            item.name = name.to_owned();
+            (item.name, item.key_start) = (name.to_owned(), name.rfind('.').map_or(0, |dot| dot + 1));
             return self.whole.absorb("", part);
         }
         let start = self.whole.model.items.len();

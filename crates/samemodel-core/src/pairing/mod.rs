@@ -156,13 +156,12 @@ fn unused_patterns(models: [&Model; 2], matcher: &Matcher, policy: &Policy) -> V
     let flagged =
         [("--ignore", policy.ignore), ("--ignore", policy.rules.ignore()), ("--allow-missing", policy.allow_missing)];
     let patterns = flagged.into_iter().flat_map(|(flag, patterns)| patterns.iter().map(move |pattern| (flag, pattern)));
-    let warning = |(flag, pattern)| {
-        Finding::warning(
-            "unused-pattern",
-            format!("{flag} '{pattern}' matches nothing. A pattern must match a whole name."),
-        )
-    };
-    patterns.filter(|(_, pattern)| !is_used(pattern)).map(warning).collect()
+    patterns.filter(|(_, pattern)| !is_used(pattern)).map(|(flag, pattern)| unused_pattern(flag, pattern)).collect()
+}
+
+pub fn unused_pattern(flag: &str, pattern: &str) -> Finding {
+    let message = format!("{flag} '{pattern}' matches nothing. A pattern must match a whole name.");
+    Finding::warning("unused-pattern", message)
 }
 
 fn kept_wrappers(matcher: &Matcher) -> Option<Finding> {

@@ -118,7 +118,8 @@ fn not_restored(kind: StateKind, entries: &[&Entry]) -> String {
     format!("Not restored: the {label} ({}).{advice}", names::summary(&names))
 }
 
-fn extent(entries: &[&Entry]) -> String {
+/// How many values differ, and by how much at most.
+pub fn extent(entries: &[&Entry]) -> String {
     let largest = entries.iter().filter_map(|entry| entry.stats.as_ref()?.max_abs).reduce(f64::max);
     let largest = largest.map(|largest| format!(", by up to {}", figure(largest))).unwrap_or_default();
     counted(entries.len(), "value") + &largest

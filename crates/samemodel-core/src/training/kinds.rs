@@ -49,7 +49,8 @@ pub fn kind_of(item: &Item) -> StateKind {
     if is_bookkeeping(&item.name) {
         return StateKind::Bookkeeping;
     }
-    let marked = |path: &str| path.split('.').find_map(kind_of_segment);
+    // A config.json that is read as state is no library's, and may hold anything.
+    let marked = |path: &str| path.trim_start_matches("config.json").split('.').find_map(kind_of_segment);
     let Some(tensor) = item.tensor() else {
         let is_weight = is_real(item) && words(&item.name).any(|word| is_among(WEIGHT_WORDS, &word));
         return marked(&item.name).unwrap_or(if is_weight { StateKind::Parameters } else { StateKind::Other });

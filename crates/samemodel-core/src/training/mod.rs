@@ -6,7 +6,7 @@ mod kinds;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-pub use diagnosis::diagnose;
+pub use diagnosis::{diagnose, extent};
 pub use kinds::{is_trained, kind_of};
 
 use crate::model::{Item, Model};
@@ -27,7 +27,7 @@ pub fn label(entries: &mut [Entry], [source, export]: [&Model; 2]) {
     }
 }
 
-fn differs(entry: &Entry) -> bool {
+pub fn differs(entry: &Entry) -> bool {
     matches!(entry.status, Status::Different | Status::Missing | Status::Extra)
 }
 

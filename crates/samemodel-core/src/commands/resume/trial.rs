@@ -10,7 +10,7 @@ use super::checkpoint::{self, Checkpoint};
 use crate::commands::CompareOptions;
 use crate::commands::comparer::Comparer;
 use crate::fault::{Fault, Result};
-use crate::names::{self, counted, figure};
+use crate::names::{self, counted};
 use crate::process::{CommandLine, Runner};
 use crate::report::{Entry, Finding, Gate, Report, StateKind, Status, Verdict};
 use crate::training;
@@ -109,21 +109,22 @@ impl Trial<'_> {
                 && entry.source.as_deref().is_some_and(|name| trained.contains(name))
         };
         let moved: Vec<_> = entries.iter().filter(has_moved).collect();
-        let (code, what, advice) = match moved.iter().any(|entry| entry.status != Status::Close) {
-            true => return Ok(()),
-            false if moved.is_empty() => (
-                "no-training",
+        if moved.iter().any(|entry| entry.status != Status::Close) {
+            return Ok(());
+        }
+        let (what, advice) = match moved[..] {
+            [] => (
                 "",
                 "Check that the command takes the steps that it is given, at a learning rate above 0, and that \
                  --ignore leaves some weights in",
             ),
-            false => ("no-training", " by more than the tolerance", "Train longer, or allow less"),
+            _ => (" by more than the tolerance", "Train longer, or allow less"),
         };
         let message = format!(
             "The weights did not change{what} between step {stop_after} and step {steps} of the run, so it proves \
              nothing about resuming. {advice}."
         );
-        Err(Fault::error(code, message))
+        Err(Fault::error("no-training", message))
     }
 
     fn require_determinism(&self, whole: &Checkpoint) -> Result<()> {
@@ -132,23 +133,20 @@ impl Trial<'_> {
         if noise.verdict.is_pass() {
             return Ok(());
         }
-        let differing =
-            || noise.entries.iter().filter(|it| it.status >= Status::Different && it.status != Status::Ignored);
-        let weights: Vec<_> = differing().filter(|entry| entry.kind == Some(StateKind::Parameters)).collect();
-        let largest = |entries: &[&Entry]| {
-            let largest = entries.iter().filter_map(|entry| entry.stats.as_ref()?.max_abs).reduce(f64::max);
-            largest.map(|largest| format!(", by up to {}", figure(largest))).unwrap_or_default()
+        let differing = noise.entries.iter().filter(|entry| training::differs(entry));
+        let (weights, others): (Vec<_>, Vec<_>) =
+            differing.partition(|entry| entry.kind == Some(StateKind::Parameters));
+        let listed = |entries: &[&Entry]| {
+            let names: Vec<_> = entries.iter().map(|entry| entry.name()).collect();
+            format!("{} ({})", names::summary(&names), training::extent(entries))
         };
-        let names = |entries: &[&Entry]| names::summary(&entries.iter().map(|it| it.name()).collect::<Vec<_>>());
-        let others: Vec<_> = differing().collect();
         let detail = match (&weights[..], &others[..]) {
             ([], []) => format!("their files. {}", noise.findings[0].message),
             ([], _) => format!(
-                "{}{}, though not in their weights. Seed what is random; leave timings and the like out with --ignore.",
-                names(&others),
-                largest(&others)
+                "{}, though not in their weights. Seed what is random; leave timings and the like out with --ignore.",
+                listed(&others)
             ),
-            _ => format!("their weights{} ({}). {DETERMINISM}.", largest(&weights), names(&weights)),
+            _ => format!("their weights: {}. {DETERMINISM}.", listed(&weights)),
         };
         let message = format!(
             "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in {detail}"
@@ -185,10 +183,10 @@ impl Trial<'_> {
     }
 }
 
-/// Puts the causes first. No tolerance or rule is a cure for lost state, so that advice goes.
+/// Puts the causes first, and the drift in one line. No tolerance or rule cures lost state, so that advice goes.
 fn explain(outcome: &mut Report) {
     let Some(diagnosis) = training::diagnose(&outcome.entries) else { return };
-    outcome.findings.retain(|finding| !matches!(finding.code.as_str(), "advice" | "proposed-rule"));
+    outcome.findings.retain(|finding| !matches!(finding.code.as_str(), "drift" | "advice" | "proposed-rule"));
     let causes = diagnosis.causes.into_iter().map(|cause| Finding::different("not-restored", cause));
     let consequences = diagnosis.consequences.map(|text| Finding::different("drifted", text));
     outcome.findings.splice(0..0, causes.chain(consequences));
