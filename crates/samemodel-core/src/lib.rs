@@ -21,6 +21,8 @@ pub mod fuzzing;
 mod glob;
 mod judge;
 mod limits;
+#[doc(hidden)]
+pub mod live;
 mod measure;
 mod model;
 mod names;

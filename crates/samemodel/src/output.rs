@@ -28,10 +28,16 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn emit(&self, mut report: Report) -> u8 {
+    /// Writes the files that were asked for.
+    pub fn save(&self, mut report: Report) -> Report {
         if let Some(path) = &self.html {
             report = report.save_html(path);
         }
+        report
+    }
+
+    pub fn emit(&self, report: Report) -> u8 {
+        let report = self.save(report);
         let mut options = TextOptions::default();
         (options.all, options.color) = (self.all, AutoStream::choice(&io::stdout()) != ColorChoice::Never);
         let text = if self.json {

@@ -6,7 +6,7 @@ use clap::Args;
 use samemodel_core::{Progress, Report, ResumeOptions};
 
 use crate::arguments::Required;
-use crate::user_command::{self, UserCommand};
+use crate::user_command::UserCommand;
 
 const PLACEHOLDERS: &str = "\
 Placeholders in COMMAND:
@@ -76,7 +76,6 @@ pub struct ResumeArguments {
 
 impl ResumeArguments {
     pub fn run(self, progress: Progress) -> Report {
-        user_command::cancel_on_signal(&progress);
         let mut options = ResumeOptions::default();
         (options.steps, options.stop_after, options.start_step) = (self.steps, self.stop_after, self.start_step);
         (options.saved, options.assert) = (self.saved, self.assert);

@@ -40,7 +40,7 @@ impl<'a> Comparer<'a> {
         })
     }
 
-    fn policy(&self) -> Policy<'_> {
+    pub fn policy(&self) -> Policy<'_> {
         Policy {
             source_key: self.options.source_key.as_deref(),
             export_key: self.options.export_key.as_deref(),
@@ -120,7 +120,7 @@ impl<'a> Comparer<'a> {
 fn note_unpaired_settings(folder: &Layout, file_side: &str, report: &mut Report) -> Result<()> {
     if settings::is_package(&folder.root)? {
         let message =
-            format!("The settings in {} were not compared, since the {file_side} is a file.", folder.root.name());
+            format!("The settings in {} were not compared, since the {file_side} is no folder.", folder.root.name());
         report.findings.push(Finding::note("settings-skipped", message));
     }
     Ok(())

@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod comparer;
+pub mod export;
 mod inspect;
 mod options;
 mod output;
@@ -36,6 +37,9 @@ fn run(command: &str, best: Verdict, gate: Gate, work: impl FnOnce(&mut Report) 
 }
 
 fn open_with(locator: &Locator, location: &Path, selection: &Selection, meter: &Meter) -> Result<Package> {
+    if let Some(package) = crate::live::open(location) {
+        return package;
+    }
     let place = locator.locate(location)?;
     bytes::with_threads_for(place.folder().is_remote(), || Package::open(place, selection, meter))
 }

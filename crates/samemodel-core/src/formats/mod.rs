@@ -9,7 +9,7 @@ pub mod pickle;
 mod pt2;
 pub mod safetensors;
 mod sniff;
-mod torch;
+pub mod torch;
 mod zip;
 
 use foldhash::{HashSet, HashSetExt};

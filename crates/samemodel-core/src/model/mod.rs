@@ -60,6 +60,8 @@ pub struct Item {
     pub file_end: u32,
     /// Not part of the state proper, such as a module's attribute: compared only if both sides have it.
     pub incidental: bool,
+    /// As a source, it need not be in the export.
+    pub may_be_missing: bool,
     pub adjustment: Option<Box<Adjustment>>,
 }
 
@@ -82,7 +84,7 @@ impl Adjustment {
 
 impl Item {
     pub fn new(name: String, value: Value) -> Self {
-        Self { name, value, key_start: 0, file_end: 0, incidental: false, adjustment: None }
+        Self { name, value, key_start: 0, file_end: 0, incidental: false, may_be_missing: false, adjustment: None }
     }
 
     pub fn container(&self) -> &str {

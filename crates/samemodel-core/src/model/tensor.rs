@@ -19,6 +19,11 @@ pub trait Compute: Send + Sync {
 
     /// Announces the parts of other tensors that `read` would take. Without it, remote tensors are read more slowly.
     fn announce(&self, _region: &Region, _wants: &mut Wants) {}
+
+    /// Whether it stands for one view of a storage, so that the names that share it are tied.
+    fn is_storage(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -166,9 +171,15 @@ impl Tensor {
 
     /// Equal exactly for tensors that are the same non-empty view of the same storage.
     pub fn identity(&self) -> Option<Dims> {
-        let Recipe::Stored(view) = &self.recipe else { return None };
+        let place = match &self.recipe {
+            Recipe::Stored(view) => view.identity(&self.shape),
+            Recipe::Derived(derived) if matches!(&**derived, Derived::Computed(it) if it.is_storage()) => {
+                Dims::from_slice(&[Arc::as_ptr(derived).addr() as u64])
+            }
+            _ => return None,
+        };
         let layout = self.shape.iter().copied().chain([self.dtype as u64]);
-        (self.elements() > 0).then(|| view.identity(&self.shape).into_iter().chain(layout).collect())
+        (self.elements() > 0).then(|| place.into_iter().chain(layout).collect())
     }
 
     /// The axes from the one that is cheapest to read along to the dearest.

@@ -64,6 +64,10 @@ impl Package {
         Ok(Self { commit, ..package })
     }
 
+    pub fn in_memory(model: Model) -> Self {
+        Self { model, formats: vec!["in memory"], ..Self::default() }
+    }
+
     pub fn folder(&self) -> Option<&Folder> {
         self.layout.as_ref().map(|layout| &layout.root)
     }
@@ -76,7 +80,10 @@ impl Package {
             format: self.formats.iter().unique().join(", "),
             files: self.files.iter().map(|file| file.name().to_owned()).collect(),
             tensors: self.model.tensors().count() as u64,
-            bytes: self.files.iter().map(|file| file.len()).sum(),
+            bytes: match &self.files[..] {
+                [] => self.model.tensors().map(|(_, tensor)| tensor.byte_len()).fold(0, u64::saturating_add),
+                files => files.iter().map(|file| file.len()).sum(),
+            },
             ..Input::default()
         }
     }

@@ -75,7 +75,7 @@ impl<'m> Slot<'m> {
         let role = if item.incidental { Role::Optional } else { Role::Required };
         let slot = Self { item, name, container, role, ignored: false, may_be_missing: false };
         let ignored = slot.matches(policy.ignore) || slot.matches(policy.rules.ignore());
-        Self { ignored, may_be_missing: slot.matches(policy.allow_missing), ..slot }
+        Self { ignored, may_be_missing: item.may_be_missing || slot.matches(policy.allow_missing), ..slot }
     }
 
     /// The ways in which a user may write this name.

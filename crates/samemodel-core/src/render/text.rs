@@ -66,7 +66,7 @@ impl Text<'_> {
         let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes)];
         facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
         facts.extend(input.key.iter().map(|key| format!("under {key}")));
-        if input.files != [input.location.as_str()] {
+        if !input.files.is_empty() && input.files != [input.location.as_str()] {
             let relative = input.files.iter().map(|file| {
                 file.strip_prefix(&input.location).map_or(file.as_str(), |it| it.trim_start_matches(['/', '\\']))
             });

@@ -8,6 +8,7 @@ mod program;
 pub mod seeded;
 pub mod values;
 
+pub use onnx_runtime::prefer_onnx_runtime;
 pub use program::Program;
 
 use crate::fault::{Fault, Result};

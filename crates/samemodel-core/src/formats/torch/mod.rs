@@ -12,8 +12,9 @@ use super::zip::Archive;
 use super::{Parsed, pickle};
 use crate::bytes::{Bytes, Cursor};
 use crate::fault::{Fault, Result};
-use crate::model::Model;
+use crate::model::{Model, Tensor};
 use storage::Storages;
+pub use storage::dtype_named;
 
 pub fn recognises(archive: &Archive) -> bool {
     ["data.pkl", "version", ".data/version", "byteorder"].iter().any(|record| archive.get(&[record]).is_some())
@@ -40,6 +41,11 @@ fn read_record(archive: &Archive, stem: &str) -> Result<Model> {
     let (heap, root) = pickle::load(&mut Cursor::new(record.clone()))?;
     let storages = Storages::Archive { archive, folder: stem, big_endian: archive.is_big_endian()? };
     flatten::flatten(archive.name(), &heap, root, &storages)
+}
+
+pub fn read_live(pickle: Bytes, tensors: &[Tensor]) -> Result<Model> {
+    let (heap, root) = pickle::load(&mut Cursor::new(pickle.clone()))?;
+    flatten::flatten(pickle.name(), &heap, root, &Storages::Live(tensors))
 }
 
 pub fn read_pickle(file: &Bytes) -> Result<Parsed> {

@@ -85,6 +85,9 @@ impl<'a> Rebuilder<'a> {
     }
 
     fn attempt(&self, name: &str, object: Object, depth: u32) -> Attempt<Option<Tensor>> {
+        if let (Storages::Live(tensors), Some(Node::Persistent(id))) = (self.storages, self.heap.node(object)) {
+            return known(self.heap.count(*id).and_then(|at| tensors.get(at as usize)).cloned()).map(Some);
+        }
         if let Some(Typed { storage, dtype, start }) = self.storage(name, object)? {
             let elements = storage.bytes.len().saturating_sub(start) / dtype.width() as u64;
             let view = View { storage, offset: start, strides: smallvec![1] };

@@ -5,12 +5,18 @@ use foldhash::HashMap;
 use crate::bytes::Bytes;
 use crate::formats::pickle::{Heap, Object};
 use crate::formats::zip::Archive;
-use crate::model::{Dtype, Storage};
+use crate::model::{Dtype, Storage, Tensor};
 
 /// Where the storages of one pickle are.
 pub enum Storages<'a> {
-    Archive { archive: &'a Archive, folder: &'a str, big_endian: bool },
+    Archive {
+        archive: &'a Archive,
+        folder: &'a str,
+        big_endian: bool,
+    },
     Listed(HashMap<String, Bytes>),
+    /// Of a model in memory, whose persistent ids are the numbers of whole tensors.
+    Live(&'a [Tensor]),
 }
 
 impl Storages<'_> {
@@ -21,6 +27,7 @@ impl Storages<'_> {
                 Some(Storage { big_endian: *big_endian, ..Storage::little_endian(bytes) })
             }
             Self::Listed(storages) => storages.get(key).cloned().map(Storage::little_endian),
+            Self::Live(_) => None,
         }
     }
 }

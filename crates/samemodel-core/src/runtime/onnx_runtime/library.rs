@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 /// On Linux the dynamic loader searches for a bare name. Elsewhere it would try the current folder, often the model's.
 const SYSTEM: &[&str] = if cfg!(target_os = "macos") {
@@ -11,6 +12,13 @@ const SYSTEM: &[&str] = if cfg!(target_os = "macos") {
 } else {
     &["libonnxruntime.so.1", "libonnxruntime.so"]
 };
+
+static OWN_PACKAGE: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the folder of the `onnxruntime` package that the Python in this process would import.
+pub fn prefer_onnx_runtime(package: PathBuf) {
+    OWN_PACKAGE.get_or_init(|| package);
+}
 
 /// The library that the user named, which must then load.
 pub fn named() -> Option<PathBuf> {
@@ -22,7 +30,8 @@ pub fn candidates() -> impl Iterator<Item = PathBuf> {
     let user_site = env::home_dir().map(|home| home.join(".local"));
     let prefixes = [path_in("VIRTUAL_ENV"), prefix_of_python(), path_in("CONDA_PREFIX"), user_site];
     let prefixes = prefixes.into_iter().flatten().filter(|prefix| prefix.is_absolute());
-    prefixes.flat_map(|prefix| below(&prefix)).chain(SYSTEM.iter().map(PathBuf::from))
+    let own = OWN_PACKAGE.get().into_iter().flat_map(|package| in_package(package));
+    own.chain(prefixes.flat_map(|prefix| below(&prefix))).chain(SYSTEM.iter().map(PathBuf::from))
 }
 
 fn path_in(variable: &str) -> Option<PathBuf> {
@@ -40,8 +49,11 @@ fn prefix_of_python() -> Option<PathBuf> {
 fn below(prefix: &Path) -> Vec<PathBuf> {
     let roots = ["lib", "local/lib"].iter().flat_map(|lib| entries(&prefix.join(lib), |it| it.starts_with("python3")));
     let sites = roots.chain([prefix.join("Lib")]).flat_map(|root| entries(&root, |it| it.ends_with("-packages")));
-    let is_library = |name: &str| name.starts_with("libonnxruntime.") || name == "onnxruntime.dll";
-    sites.flat_map(|site| entries(&site.join("onnxruntime/capi"), is_library)).collect()
+    sites.flat_map(|site| in_package(&site.join("onnxruntime"))).collect()
+}
+
+fn in_package(package: &Path) -> Vec<PathBuf> {
+    entries(&package.join("capi"), |name| name.starts_with("libonnxruntime.") || name == "onnxruntime.dll")
 }
 
 fn entries(folder: &Path, is_wanted: fn(&str) -> bool) -> Vec<PathBuf> {

@@ -14,6 +14,7 @@ use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use super::{Failure, Feed, INSTALL_ADVICE, Program, Runtime, Session};
 use crate::fault::{Fault, Result};
 use crate::model::Tensor;
+pub use library::prefer_onnx_runtime;
 
 pub struct OnnxRuntime {
     environment: Environment,
