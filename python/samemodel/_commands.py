@@ -1,0 +1,63 @@
+"""The commands, as functions."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from . import _live, _native, _options
+from ._live import Model
+from ._options import CheckOptions, CompareOptions, InspectOptions, PrOptions, flags
+from ._report import Report, concluded
+
+
+def run(command: str, flags: Sequence[str], *arguments: str) -> _native.Report:
+    return _native.run(["samemodel", command, *flags, "--", *arguments])
+
+
+def compare(
+    source: Model, export: Model, *, allow_missing_frozen: bool = False, **options: Unpack[CompareOptions]
+) -> Report:
+    """Does the export hold the same weights as the source, and, for two folders, the same settings?
+
+    Each side is a path, an address such as `hf://owner/name`, an `nn.Module`, a state dict, or a nested dict of torch
+    or NumPy arrays and plain values. `options` are the flags of `samemodel compare`, as in `ignore=["*.inv_freq"]`.
+    With `allow_missing_frozen`, the export may lack each of the source's modules whose parameters are all frozen.
+
+    Raises `Error` when there is no verdict.
+    """
+    words = flags("compare", CompareOptions, options)
+    frozen = _options.switch("allow_missing_frozen", allow_missing_frozen)
+    with _live.lend_pair(source, export, options.get("variant"), allow_missing_frozen=frozen) as sides:
+        return concluded(run("compare", words, *(side.location for side in sides)))
+
+
+def assert_same(
+    source: Model, export: Model, *, allow_missing_frozen: bool = False, **options: Unpack[CompareOptions]
+) -> Report:
+    """As `compare`, but raise AssertionError with the report's text unless it passes."""
+    __tracebackhide__ = True
+    if not (report := compare(source, export, allow_missing_frozen=allow_missing_frozen, **options)):
+        raise AssertionError(str(report))
+    return report
+
+
+def check(model: Model, **options: Unpack[CheckOptions]) -> Report:
+    """Is this one model whole and consistent? `options` are the flags of `samemodel check`."""
+    words = flags("check", CheckOptions, options)
+    with _live.lend("model", model) as location:
+        return concluded(run("check", words, location))
+
+
+def inspect(model: Model, **options: Unpack[InspectOptions]) -> Report:
+    """What is in this model? The answer is the report's `contents`. `options` are the flags of `samemodel inspect`."""
+    words = flags("inspect", InspectOptions, options)
+    with _live.lend("model", model) as location:
+        return concluded(run("inspect", words, location))
+
+
+def pr(repository: str, number: int | None = None, **options: Unpack[PrOptions]) -> Report:
+    """Is this Hugging Face conversion pull request safe to merge?
+
+    Give `owner/name` and the number, or the pull request's address. `options` are the flags of `samemodel pr`.
+    """
+    arguments = [_options.location("repository", repository), *_options.values("number", number, int)]
+    return concluded(run("pr", flags("pr", PrOptions, options), *arguments))

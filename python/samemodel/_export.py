@@ -1,0 +1,152 @@
+"""Exporting to ONNX, with the proof built in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from . import _calls, _extras, _live, _loading, _native, _options, _parity, _seeded
+from ._calls import Call, Input
+from ._commands import run
+from ._live import Model
+from ._options import CompareOptions, ExportOptions, Leniency, Location, Pairing, Renames, Running, flags, only
+from ._report import Error, Report
+
+if TYPE_CHECKING:
+    import torch
+
+#: Protobuf's limit is 2 GiB, which leaves room for the graph.
+SINGLE_FILE_BYTES = 2_000_000_000
+
+
+def export_onnx(
+    module: torch.nn.Module,
+    example: Input,
+    path: Location,
+    weights: Model | None = None,
+    rename: Renames | None = None,
+    opset: int = 18,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_batch: bool = True,
+    *,
+    dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
+    inputs: Iterable[Input] | None = None,
+    **options: Unpack[ExportOptions],
+) -> Report:
+    """Export the module, and put the result at `path` only if it is proved to be the same model.
+
+    `weights`, if given, is first loaded into the module by the pairing of `compare`, with `rename`, `rules`,
+    `source_key` and `variant`. The graph is then checked, its weights are compared with the module's, and both run on
+    `example`, on any further `inputs`, and on seeded ones at several batch sizes. `atol`, `rtol` and `engine` are those
+    of `parity`. `ignore`, `allow_missing` and `allow_cast` hold for both comparisons of weights.
+
+    `example` is a tensor, a tuple of arguments or a dict of keywords. `dynamic_shapes` goes to `torch.onnx.export` in
+    place of the one dynamic axis that `dynamic_batch` declares.
+
+    Raises `Error` if a step fails. Whatever was at `path` is then untouched.
+    """
+    flags("export_onnx", ExportOptions, options)
+    _extras.require("export_onnx", "onnx", "torch", "onnx", "onnxscript")
+    _calls.require_module(module)
+    lenient = flags("export_onnx", Leniency, only(Leniency, options))
+    pairing = flags("export_onnx", CompareOptions, {"rename": rename, **only(Pairing, options)})
+    if pairing and weights is None:
+        raise TypeError("rename, rules, source_key and variant say how to load `weights`, which is not given.")
+    if not isinstance(opset, int) or isinstance(opset, bool):
+        raise _options.wrong_type("opset", "a whole number", opset)
+    destination, call = Path(_options.location("path", path)), Call.of(module, example)
+    calls = {"example": call, **_seeded.cases(call, dynamic_batch=_options.switch("dynamic_batch", dynamic_batch))}
+    if inputs is not None:
+        calls |= {str(number): given for number, given in enumerate(_parity.calls_of(module, inputs))}
+
+    with _parity.staging(destination) as folder, _calls.evaluating(module):
+        loaded = None
+        if weights is not None:
+            loaded = _loading.load(module, weights, [*pairing, *lenient], options.get("variant"))
+        [case] = _parity.run_cases(module, [call])
+        if dynamic_shapes is None and dynamic_batch:
+            call = _seeded.for_tracing(call)
+            dynamic_shapes = _batch_axes(call)
+        settings = {
+            "input_names": list(_parity.renamed("input", case.inputs, input_names)),
+            "output_names": list(_parity.renamed("output", _parity.without_caches(case.outputs), output_names)),
+            "opset_version": opset,
+            "dynamic_shapes": dynamic_shapes,
+        }
+        staged = Path(folder, destination.name)
+        # The optimiser may fold a weight into something that cannot be traced back. Without it, none is.
+        for optimize in True, False:
+            _write(module, call, staged, optimize=optimize, **settings)
+            steps = _check_weights(module, str(staged), lenient)
+            if steps[-1].passed:
+                running = flags("export_onnx", Running, only(Running, options))
+                steps.append(_parity.against_module(module, str(staged), calls, running))
+                break
+        report = Report(_native.join(loaded, steps, str(staged), str(destination)))
+        if not report or not all(step.passed for step in steps):
+            raise Error(report, f"The export was not proved, so {destination} was not written.")
+        _publish(staged, destination)
+    return report
+
+
+def _batch_axes(call: Call) -> tuple[Any, ...]:
+    """The arguments' own structure, with each tensor's dynamic axes in its place."""
+    size = _seeded.batch_size(call)
+    axes = call.map(lambda tensor: {0: "batch"} if _seeded.is_batched(tensor, size) else None, lambda _: None)
+    return (*axes.args.values(), *axes.kwargs.values())
+
+
+def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -> None:
+    import onnx_ir
+    import torch
+
+    def flatten(_module: object, _args: object, result: object) -> tuple[torch.Tensor, ...]:
+        return tuple(_parity.without_caches(_calls.named_outputs(result)).values())
+
+    # One tensor given twice would be traced as one input.
+    call = call.map(torch.clone)
+    # The exporter refuses output classes that it does not know, such as a transformers cache.
+    with module.register_forward_hook(flatten):
+        program = torch.onnx.export(
+            module, tuple(call.args.values()), kwargs=call.kwargs, dynamo=True, verbose=False, **settings
+        )
+    assert program is not None
+    if (opset := program.model.opset_imports[""]) != settings["opset_version"]:
+        raise ValueError(f"torch.onnx cannot export this module at opset {settings['opset_version']}. Use {opset}.")
+    # torch's own `save` moves the weights out from 1.5 GB on.
+    size = sum(it.const_value.nbytes for it in program.model.graph.initializers.values() if it.const_value is not None)
+    side_file = _side_file(staged)
+    side_file.unlink(missing_ok=True)
+    onnx_ir.save(program.model, staged, "protobuf", None if size < SINGLE_FILE_BYTES else side_file.name)
+
+
+def _check_weights(module: torch.nn.Module, staged: str, flags: Sequence[str]) -> list[_native.Report]:
+    if not (checked := run("check", [], staged)).passed:
+        return [checked]
+    with _live.lend("module", module) as source:
+        return [checked, run("compare", flags, source, staged)]
+
+
+def _side_file(model: Path) -> Path:
+    return model.with_name(model.name + ".data")
+
+
+def _publish(staged: Path, destination: Path) -> None:
+    """The graph moves last. If it cannot, the old one gets its side file back."""
+    new, place, old = _side_file(staged), _side_file(destination), _side_file(_side_file(staged))
+    if not new.exists():
+        staged.replace(destination)
+        return
+    try:
+        if place.is_file():
+            place.replace(old)
+        new.replace(place)
+        staged.replace(destination)
+    except BaseException:
+        if staged.exists() and old.exists():
+            old.replace(place)
+        elif staged.exists() and not new.exists():
+            place.unlink()
+        raise

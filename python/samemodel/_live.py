@@ -1,0 +1,104 @@
+"""Lending modules and dicts to the engine, which reads them as it would read their `torch.save` file."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from . import _arrays, _native, _options, _transformers
+from ._extras import is_module
+from ._options import Location
+from ._state import State
+
+if TYPE_CHECKING:
+    import torch
+
+Model: TypeAlias = "Location | torch.nn.Module | Mapping[Any, Any]"
+
+
+class Side(NamedTuple):
+    location: str
+    #: What stands at that location, if it is live.
+    state: State | None
+
+
+@contextmanager
+def lend(role: str, model: object, *, label: str = "") -> Iterator[str]:
+    """The location at which the commands can open `model`, for as long as the context lasts."""
+    form = _state_or_location(role, model)
+    if label and isinstance(form, State):
+        form.label = label
+    with ExitStack() as stack:
+        yield _side(form, stack).location
+
+
+@contextmanager
+def lend_pair(
+    source: Model, export: Model, variant: str | None, *, allow_missing_frozen: bool = False
+) -> Iterator[list[Side]]:
+    """Both sides of a comparison. A transformers model takes the one of its two forms that the other side has."""
+    forms = [_state_or_location("source", source), _state_or_location("export", export)]
+    if allow_missing_frozen:
+        if isinstance(forms[0], str):
+            raise TypeError("allow_missing_frozen needs a live source, since a file does not say what was frozen.")
+        forms[0].allow_missing_frozen()
+    pretrained = [_transformers.pretrained_in(model) for model in (source, export)]
+    with ExitStack() as stack:
+        for ours, theirs in (0, 1), (1, 0):
+            live = forms[ours]
+            if isinstance(live, State) and pretrained[ours] is not None and pretrained[theirs] is None:
+                other = _side(forms[theirs], stack)
+                sides = {theirs: other}
+                sides[ours] = _side(_transformers.form_like(other.location, variant, pretrained[ours], live), stack)
+                yield [sides[0], sides[1]]
+                return
+        yield [_side(form, stack) for form in forms]
+
+
+def _state_or_location(role: str, model: object) -> State | str:
+    if is_module(model) or isinstance(model, Mapping):
+        return State.of(model)
+    try:
+        return _options.location(role, model)
+    except TypeError:
+        raise _options.wrong_type(role, "a path, an address, an nn.Module or a dict of arrays", model) from None
+
+
+def _side(form: State | str, stack: ExitStack) -> Side:
+    if isinstance(form, str):
+        return Side(form, None)
+    pickler = _Pickler(stream := io.BytesIO())
+    try:
+        pickler.dump(form.values)
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+        raise TypeError(f"The {form.label} holds a value that torch.save could not save either: {error}") from error
+    loan = _native.Loan(form.label, stream.getvalue(), pickler.arrays, form.incidental, form.dispensable)
+    return Side(stack.enter_context(loan), form)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a number for each array, and a state dict for each module. Nothing ever unpickles the result."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=4)
+        self.arrays: list[_native._Array] = []
+        # The value is held, since its key may be an address or an id that another could then be given.
+        self.seen: dict[Hashable, tuple[int, object]] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        if type(value) is str or (described := _arrays.describe(value)) is None:
+            return None
+        key, array = described
+        if key not in self.seen:
+            self.seen[key] = len(self.arrays), value
+            self.arrays.append(array)
+        return self.seen[key][0]
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_module(value):
+            return OrderedDict, (), None, None, iter(value.state_dict(keep_vars=True).items())
+        return NotImplemented

@@ -1,0 +1,52 @@
+"""Loading a file's weights into a module, by the pairing of `compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import _live, _native
+from ._commands import run
+from ._live import Model
+from ._report import Error, Report
+
+if TYPE_CHECKING:
+    import torch
+
+_TORCH_NAMES = {"f8_e8m0": "float8_e8m0fnu", "bf16": "bfloat16", "bool": "bool"}
+_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+
+
+def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant: str | None) -> _native.Report:
+    """Copy `weights` into the module, a tensor at a time, and return the proof that it now holds them.
+
+    If a name or a shape does not fit, the module is left as it was.
+    """
+    import torch
+
+    refusal = f"The weights do not fit {type(module).__name__}."
+    with _live.lend_pair(weights, module, variant) as (source, target), torch.no_grad():
+        paired, found = _native.weights_for(["samemodel", "compare", *flags, "--", source.location, target.location])
+        if not paired.passed:
+            raise Error(Report(paired), refusal)
+        assert target.state is not None
+        for weight in found:
+            # A cache that the module computes for itself is compared, never replaced.
+            tensor = None if weight.name in target.state.incidental else target.state.values.get(weight.name)
+            if tensor is not None and tensor.numel() > 0:
+                tensor.copy_(torch.frombuffer(weight.read(), dtype=_dtype(weight.dtype)).view(tensor.shape))
+    with _live.lend_pair(weights, module, variant) as (source, target):
+        proof = run("compare", flags, source.location, target.location)
+    if not proof.passed:
+        raise Error(Report(proof), refusal)
+    return proof
+
+
+def _dtype(name: str) -> torch.dtype:
+    """From the name that reports use, such as `f32`."""
+    import torch
+
+    dtype = getattr(torch, _TORCH_NAMES.get(name) or _KINDS.get(name[0], name[0]) + name[1:], None)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"PyTorch has no dtype for weights stored as {name}.")
+    return dtype

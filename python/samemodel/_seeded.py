@@ -1,0 +1,74 @@
+"""Inputs like an example, at other batch sizes. They are the same on every run."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ._calls import Call
+
+if TYPE_CHECKING:
+    import torch
+
+BATCH_SIZES = (1, 2, 5)
+
+
+def batch_size(example: Call) -> int:
+    """The length of the first axis of the first input that has one. Other inputs of that length are batched too."""
+    size = next((len(tensor) for tensor in example.tensors().values() if tensor.ndim), 0)
+    if size == 0:
+        raise ValueError("The example has no batch to vary. Give it a first axis, or pass dynamic_batch=False.")
+    return size
+
+
+def is_batched(tensor: torch.Tensor, size: int) -> bool:
+    return tensor.ndim > 0 and len(tensor) == size
+
+
+def for_tracing(example: Call) -> Call:
+    """torch.export takes a length of 1 for a constant, so one row is doubled."""
+    import torch
+
+    return (
+        example.map(lambda it: torch.cat([it, it]) if is_batched(it, 1) else it)
+        if batch_size(example) == 1
+        else example
+    )
+
+
+def cases(example: Call, *, dynamic_batch: bool) -> dict[str, Call]:
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    if not dynamic_batch:
+        return {f"seed={seed}": example.map(partial(_like, generator=generator)) for seed in range(len(BATCH_SIZES))}
+    size = batch_size(example)
+
+    def resized(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+        return _like(tensor[torch.arange(rows) % size], generator) if is_batched(tensor, size) else tensor
+
+    return {f"batch={rows}": example.map(partial(resized, rows=rows)) for rows in BATCH_SIZES}
+
+
+def _like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """New values of the same kind, since a module may accept only some: positive numbers, ids, a mask."""
+    import torch
+
+    values = tensor.detach().cpu()
+    if tensor.ndim == 0 or tensor.numel() == 0 or tensor.is_complex():
+        return tensor
+    if not tensor.is_floating_point():
+        # Masks, lengths and positions have a structure that a shuffle would break. Ids have none.
+        if values.ndim < 2 or len(values.unique()) <= 2 or bool((values[..., 1:] >= values[..., :-1]).all()):
+            return tensor
+        return values.flatten()[torch.randint(values.numel(), values.shape, generator=generator)].to(tensor.device)
+    values = values.double()
+    if not values.isfinite().all():
+        return tensor
+    low, high = values.min(), values.max()
+    uniform, normal = (draw(values.shape, generator=generator, device="cpu") for draw in (torch.rand, torch.randn))
+    if low == high:
+        fresh = uniform + 0.5 if low > 0 else normal
+    else:
+        fresh = low + uniform * (high - low) if low >= 0 else values.mean() + normal * values.std()
+    return fresh.to(tensor)

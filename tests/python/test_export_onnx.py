@@ -1,0 +1,148 @@
+"""`export_onnx`. Its files are judged by onnx and ONNX Runtime themselves."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import samemodel
+from networks import Calling, Net, Pair, named, nudge
+from samemodel import _export
+
+X = torch.linspace(-1, 1, 6).view(1, 6)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/model.onnx").write_text("what was there")
+    return tmp_path / "out/model.onnx"
+
+
+def assert_computes(path, module):
+    onnx.checker.check_model(path)
+    session, batch = onnxruntime.InferenceSession(path), torch.randn(7, 6)
+    [output] = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+    torch.testing.assert_close(torch.from_numpy(output), module.eval()(batch))
+
+
+def refusal(module, path, error=samemodel.Error, match=None, **options):
+    with pytest.raises(error, match=match) as caught:
+        samemodel.export_onnx(module, X, path, **options)
+    assert [(it.name, it.read_text()) for it in path.parent.iterdir()] == [("model.onnx", "what was there")]
+    return caught.value
+
+
+def test_a_checkpoint_is_loaded_exported_and_proved(path, tmp_path):
+    trained = Net(seed=1).bfloat16()
+    state = {"module." + name.replace("head.", "fc_"): value for name, value in trained.state_dict().items()}
+    torch.save({"model": state, "epoch": 3}, tmp_path / "last.pt")
+    net = Net()
+    report = samemodel.export_onnx(net, X, path, tmp_path / "last.pt", {"fc_*": "head.*"}, 20, ["in"], ["out"])
+    assert net.training
+    assert_computes(path, trained.float())
+    assert list(path.parent.iterdir()) == [path]
+    assert onnx.load(path).opset_import[0].version == 20
+    exports = {entry.export for entry in report.entries}
+    assert {"head.weight", "example.output.out", *(f"batch={size}.output.out" for size in (1, 2, 5))} <= exports
+    assert (report.passed, str(path) in str(report), ".samemodel-" in report.to_json()) == (True, True, False)
+
+
+def test_keywords_and_dict_outputs_give_their_names_at_a_fixed_batch(path):
+    example = {"right": torch.randn(3, 4), "scale": 2, "left": torch.randn(3, 4)}
+    samemodel.export_onnx(Pair(lambda both: dict(zip("pq", both, strict=True))), example, path, dynamic_batch=False)
+    session = onnxruntime.InferenceSession(path)
+    found = [(it.name, it.shape) for it in session.get_inputs() + session.get_outputs()]
+    assert found == [("left", [3, 4]), ("right", [3, 4]), ("p", [3, 3]), ("q", [3, 3])]
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "name"),
+    [
+        (lambda state: state.pop("head.bias"), "extra", "head.bias"),
+        (lambda state: state.update({"aux.weight": torch.ones(2)}), "missing", "aux.weight"),
+        (lambda state: state.update({"head.bias": torch.ones(1)}), "different", "head.bias"),
+    ],
+)
+def test_weights_that_do_not_fit_leave_the_module_alone(change, status, name, path, tmp_path):
+    change(state := Net(seed=1).state_dict())
+    save_file(state, tmp_path / "weights.safetensors")
+    error = refusal(net := Net(), path, match="do not fit Net", weights=tmp_path / "weights.safetensors")
+    assert named(error.report, status) == [name]
+    torch.testing.assert_close(net.state_dict(), Net().state_dict(), rtol=0, atol=0)
+
+
+def test_loading_may_not_lose_anything(path):
+    refusal(Net(), path, match="do not fit", weights={name: it / 3 for name, it in Net().double().state_dict().items()})
+    tied = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    untied = {name: value.clone() for name, value in tied.state_dict().items()}
+    tied[1].weight = tied[0].weight
+    refusal(tied, path, match="do not fit", weights=untied)
+
+
+def test_a_graph_that_computes_something_else_is_refused_within_the_tolerance(path):
+    net = Calling(lambda output: output + 1e-3 if torch.compiler.is_exporting() else output)
+    assert refusal(net, path).report.counts.different == 4
+    assert samemodel.export_onnx(net, X, path, atol=2e-3).verdict == "close"
+
+
+def test_a_fault_at_another_batch_size_is_found(path):
+    net = Calling(lambda output: output.flip(0) if torch.compiler.is_exporting() else output)
+    assert named(refusal(net, path).report, "different") == ["batch=2.output.output", "batch=5.output.output"]
+
+
+def test_a_weight_that_changed_too_little_for_parity_is_found(path, monkeypatch):
+    write, other = _export._write, Net().eval()
+    other.head.weight.data[0, 0] += 1e-6
+    monkeypatch.setattr(_export, "_write", lambda _, *rest, **settings: write(other, *rest, **settings))
+    assert named(refusal(Net(), path).report, "different") == ["head.weight"]
+
+
+def test_an_unsound_graph_is_refused(path):
+    net = Net()
+    net.head.weight.data[0, 0] = torch.nan
+    assert refusal(net, path).report.verdict == "broken"
+
+
+def test_a_weight_that_the_optimiser_folds_is_exported_as_it_is(path):
+    net = Net()
+    nn.utils.parametrizations.weight_norm(net.head)
+    nudge(net.head.parametrizations.weight.original0)
+    samemodel.export_onnx(net, X, path)
+    assert_computes(path, net)
+
+
+def test_a_large_model_gets_a_side_file_and_a_failed_move_restores_the_old_one(path, monkeypatch):
+    monkeypatch.setattr(_export, "SINGLE_FILE_BYTES", 1000)
+    net = nn.Linear(6, 500)
+    samemodel.export_onnx(net, X, path)
+    assert sorted(it.name for it in path.parent.iterdir()) == ["model.onnx", "model.onnx.data"]
+    replace = type(path).replace
+
+    def refuse_the_graph(file, target):
+        if target == path:
+            raise PermissionError(target)
+        return replace(file, target)
+
+    monkeypatch.setattr(type(path), "replace", refuse_the_graph)
+    with pytest.raises(PermissionError):
+        samemodel.export_onnx(nn.Linear(6, 500), X, path)
+    assert_computes(path, net)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"atoll": 1}, TypeError, "Did you mean 'atol'"),
+        ({"opset": "18"}, TypeError, "opset must be a whole number"),
+        ({"opset": 7}, ValueError, "cannot export this module at opset 7"),
+        ({"rename": "a=b"}, TypeError, "`weights`, which is not given"),
+        ({"input_names": ["a", "b"]}, ValueError, "input_names must give one name"),
+        ({"output_names": "out"}, TypeError, "output_names must be a list"),
+        ({"weights": "absent.pt"}, samemodel.Error, "does not exist"),
+    ],
+)
+def test_bad_input(options, error, words, path):
+    refusal(Net(), path, error, words, **options)

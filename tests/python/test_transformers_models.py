@@ -1,0 +1,105 @@
+"""Live transformers models against what `save_pretrained` writes."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import samemodel
+from networks import named, nudge
+from samemodel import _live
+
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+KINDS = {
+    "gpt_neox": {},
+    "llama": {"tie_word_embeddings": True},
+    "mixtral": {"num_key_value_heads": 1, "num_local_experts": 3},
+    "qwen2_moe": {"num_key_value_heads": 1, "num_experts": 4, "moe_intermediate_size": 8},
+}
+
+
+def small(kind):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL, **TOKENS, **KINDS[kind]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_passes_against_its_folder_and_any_changed_weight_fails(kind, tmp_path):
+    model = small(kind)
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for live in model, loaded, torch.compile(model):
+        samemodel.assert_same(live, tmp_path, strict=True)
+    samemodel.assert_same(tmp_path, loaded, strict=True)
+    for parameter in loaded.parameters():
+        before = parameter.detach().clone()
+        nudge(parameter)
+        assert samemodel.compare(loaded, tmp_path).counts.different == 1
+        parameter.data.copy_(before)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
+def test_the_form_in_memory_passes_too(kind, tmp_path):
+    model = small(kind)
+    model.save_pretrained(tmp_path / "saved")
+    assert load_file(tmp_path / "saved/model.safetensors").keys() != model.state_dict().keys()
+    model.save_pretrained(tmp_path / "raw", save_original_format=False)
+    torch.save({"model": {f"net.{name}": it for name, it in model.state_dict().items()}}, tmp_path / "nested.pt")
+    for other in tmp_path / "raw", tmp_path / "nested.pt", model.state_dict(), small(kind):
+        samemodel.assert_same(model, other)
+        samemodel.assert_same(other, model)
+    samemodel.assert_same(model, load_file(tmp_path / "saved/model.safetensors"))
+
+
+def test_exchanged_and_lost_experts_are_caught(tmp_path):
+    model, file = small("mixtral"), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    saved = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    gate, up = (f"model.layers.1.block_sparse_moe.experts.2.{part}.weight" for part in ("w1", "w3"))
+    save_file(saved | {gate: saved[up], up: saved[gate]}, file)
+    assert [entry.cause for entry in samemodel.compare(model, tmp_path).entries if entry.cause] == ["swapped"] * 2
+    save_file({name: tensor for name, tensor in saved.items() if name != up}, file)
+    assert named(samemodel.compare(model, tmp_path), "missing") == [up]
+
+
+def test_unfused_experts_are_views_of_the_model(tmp_path):
+    model = small("mixtral")
+    model.save_pretrained(tmp_path)
+    storages = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    with _live.lend_pair(model, tmp_path, None) as (side, _):
+        assert any(name.endswith("w3.weight") for name in side.state.values)
+        assert {tensor.untyped_storage().data_ptr() for tensor in side.state.values.values()} == storages
+
+
+def test_frozen_modules_are_followed_through_unfusing(tmp_path):
+    model, file = small("mixtral"), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    save_file({name: it.clone() for name, it in load_file(file).items() if ".experts." not in name}, file)
+    model.model.layers[0].mlp.experts.requires_grad_(False)
+    report = samemodel.compare(model, tmp_path, allow_missing_frozen=True)
+    assert [name.split(".")[2] for name in named(report, "ignored") + named(report, "missing")] == [*"0" * 9, *"1" * 9]
+
+
+def test_names_that_are_never_saved_are_not_missed(tmp_path):
+    sizes = {f"{side}coder_{part}": 2 for side in ("en", "de") for part in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.MarianConfig(vocab_size=50, d_model=8, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    model = transformers.MarianMTModel(config)
+    model.save_pretrained(tmp_path)
+    assert not any("embed_positions" in name for name in load_file(tmp_path / "model.safetensors"))
+    samemodel.assert_same(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
+def test_a_decoder_is_exported_from_its_folder_and_matched_without_its_cache(kind, tmp_path):
+    small(kind).save_pretrained(tmp_path)
+    model, ids = small(kind), torch.randint(50, (1, 7))
+    for parameter in model.parameters():
+        nudge(parameter)
+    example = {"attention_mask": torch.ones_like(ids), "input_ids": ids}
+    report = samemodel.export_onnx(model, example, tmp_path / "model.onnx", weights=tmp_path / "model.safetensors")
+    assert "batch=5.output.logits" in [entry.export for entry in report.entries]
+    assert samemodel.parity(small(kind), tmp_path / "model.onnx", [example])
+    nudge(model.get_output_embeddings().weight)
+    assert samemodel.parity(model, tmp_path / "model.onnx", [example]).verdict == "different"
