@@ -5,7 +5,7 @@ from typing import Unpack
 
 from . import _live, _native, _options
 from ._live import Model
-from ._options import CheckOptions, CompareOptions, InspectOptions, PrOptions, flags
+from ._options import CheckOptions, CompareOptions, InspectOptions, Location, PrOptions, ResumeOptions, flags
 from ._report import Report, concluded
 
 
@@ -61,3 +61,16 @@ def pr(repository: str, number: int | None = None, **options: Unpack[PrOptions])
     """
     arguments = [_options.location("repository", repository), *_options.values("number", number, int)]
     return concluded(run("pr", flags("pr", PrOptions, options), *arguments))
+
+
+def resume(
+    from_: Location, command: Sequence[Location], *, steps: int, stop_after: int, **options: Unpack[ResumeOptions]
+) -> Report:
+    """Does interrupted training end where uninterrupted training does?
+
+    `command` trains from the checkpoint `from_`, and holds placeholders such as `{checkpoint}`, `{steps}` and `{out}`.
+    `options` are the flags of `samemodel resume`, with `assert_` for `--assert`.
+    """
+    words = [f"--from={_options.location('from_', from_)}", *flags("resume", ResumeOptions, options)]
+    words += _options.flag("steps", steps, int) + _options.flag("stop_after", stop_after, int)
+    return concluded(run("resume", words, *_options.command(command)))

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, get_args, get_origin, get_type_hints
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -46,6 +46,7 @@ class CompareOptions(PrOptions, Pairing, total=False):
     write_rules: Location | None
     export_key: str | None
     adapter: Location | None
+    all_files: bool
     weights_only: bool
     ignore_setting: Patterns | None
 
@@ -68,6 +69,21 @@ class ParityOptions(Running, Gate, total=False):
     ignore: Patterns | None
 
 
+class UserCommand(Tolerance, Gate, total=False):
+    ignore: Patterns | None
+    saved: str | None
+    timeout: float | None
+    work_dir: Location | None
+
+
+class ResumeOptions(UserCommand, total=False):
+    start_step: int | None
+    assert_: Patterns | None
+    allow_missing: Patterns | None
+    weights_only: bool
+    ignore_setting: Patterns | None
+
+
 class ExportOptions(Running, Leniency, Pairing, total=False):
     pass
 
@@ -79,12 +95,19 @@ def flags(function: str, known: type, options: Mapping[str, Any]) -> list[str]:
         if name not in hints:
             advice = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, hints, 1))
             raise TypeError(f"{function}() has no option {name!r}.{advice} It takes {', '.join(sorted(hints))}.")
-        flag = "--" + name.replace("_", "-")
-        if hints[name] is bool:
-            words += [flag] * switch(name, value)
-        else:
-            words += [f"{flag}={text}" for text in values(name, value, hints[name])]
+        words += flag(name, value, hints[name])
     return words
+
+
+def flag(name: str, value: object, hint: Any) -> list[str]:
+    word = "--" + name.rstrip("_").replace("_", "-")
+    return [word] * switch(name, value) if hint is bool else [f"{word}={text}" for text in values(name, value, hint)]
+
+
+def command(words: object) -> list[str]:
+    if isinstance(words, str) or not isinstance(words, Sequence):
+        raise wrong_type("command", "a list of words, since no shell runs it", words)
+    return [location("Each word of command", word) for word in words]
 
 
 def only(known: type, options: Mapping[str, Any]) -> dict[str, Any]:

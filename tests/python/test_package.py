@@ -95,6 +95,7 @@ def test_every_flag_of_the_command_has_a_keyword():
         options = function.__annotations__["options"]
         options = eval(options, function.__globals__) if isinstance(options, str) else options
         keywords = {*inspect.signature(function).parameters, *typing.get_type_hints(typing.get_args(options)[0])}
+        keywords = {keyword.rstrip("_") for keyword in keywords}
         assert "json" in flags
         assert {flag.replace("-", "_") for flag in flags} - shown_by_the_report - keywords == set(), command
 
