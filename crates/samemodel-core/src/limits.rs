@@ -31,6 +31,8 @@ impl Limit {
 
 pub const HEADER_BYTES: Limit = Limit::new(100_000_000, "header bytes");
 pub const DOCUMENT_BYTES: Limit = Limit::new(256 * MIB, "bytes in a JSON or text file");
+pub const PREDICTION_BYTES: Limit = Limit::new(2048 * MIB, "bytes in a text file of predictions");
+pub const UNPACKED_ELEMENTS: Limit = Limit::new(16_000_000, "elements in tensors that are compared with text");
 pub const PICKLE_OPCODES: Limit = Limit::new(40_000_000, "pickle opcodes");
 pub const PICKLE_TEXT_BYTES: Limit = Limit::new(256 * MIB, "bytes of text in a pickle");
 pub const NESTING: Limit = Limit::new(100, "levels of nesting");

@@ -85,7 +85,11 @@ impl dyn Blob + '_ {
 
     /// The whole of a document, as UTF-8 or whatever its byte order mark says.
     pub fn read_text(&self) -> Result<String> {
-        let bytes = self.read_vec(0, self.len(), limits::DOCUMENT_BYTES)?;
+        self.read_text_within(limits::DOCUMENT_BYTES)
+    }
+
+    pub fn read_text_within(&self, limit: Limit) -> Result<String> {
+        let bytes = self.read_vec(0, self.len(), limit)?;
         match encoding_rs::UTF_8.decode(&bytes) {
             (text, _, false) => Ok(text.into_owned()),
             _ => Err(Fault::broken("encoding", format!("{} is not UTF-8 text. Save it as UTF-8.", self.name()))),

@@ -135,7 +135,7 @@ impl Difference {
         if tolerance.allow_rounding { self.unexplained } else { self.beyond }
     }
 
-    pub(super) fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.bits_differ |= other.bits_differ;
         self.values_differ |= other.values_differ;
         self.is_partial |= other.is_partial;

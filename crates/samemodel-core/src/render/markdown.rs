@@ -3,7 +3,6 @@
 use std::fmt::{self, Display};
 
 use super::{escaped, text};
-use crate::names::counted;
 use crate::report::Report;
 
 /// Keeps a comment far below the size at which a forge refuses it.
@@ -40,7 +39,7 @@ impl Display for Markdown<'_> {
         writeln!(out, "{}", text::tally(counts))?;
         for input in inputs.iter().take(INPUTS_SHOWN) {
             let commit = input.commit.as_deref().map(|commit| format!(" at {}", code(commit))).unwrap_or_default();
-            let tensors = counted(input.tensors, "tensor");
+            let tensors = input.amount();
             writeln!(out, "- {}{commit}, {tensors}", code(&format!("{}: {}", input.role, input.location)))?;
         }
         if let Some(engine) = &self.0.engine {

@@ -63,7 +63,7 @@ impl Text<'_> {
     }
 
     fn input(&self, input: &Input) -> String {
-        let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes)];
+        let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes)];
         facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
         facts.extend(input.key.iter().map(|key| format!("under {key}")));
         if !input.files.is_empty() && input.files != [input.location.as_str()] {
@@ -107,6 +107,8 @@ impl Text<'_> {
     fn conclusion(&self) -> String {
         let Report { verdict, passed, counts, .. } = self.report;
         let meaning = match verdict {
+            Verdict::Identical if self.report.command == "reload" => "the same answers",
+            Verdict::Different if self.report.command == "reload" => "not the same answers",
             Verdict::Identical => "same names, dtypes, shapes and bits",
             Verdict::Equivalent => "the same numbers, after steps that lose nothing",
             Verdict::Close => "differs only by what was allowed",

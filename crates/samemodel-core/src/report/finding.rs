@@ -61,6 +61,11 @@ impl Finding {
         Self::new(code, Severity::Error, Some(Verdict::Error), message.into())
     }
 
+    /// A difference that the user allowed, in something that has no entry.
+    pub(crate) fn close(code: &str, message: impl Into<String>) -> Self {
+        Self::new(code, Severity::Note, Some(Verdict::Close), message.into())
+    }
+
     pub(crate) fn warning(code: &str, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Warning, None, message.into())
     }

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::names::counted;
+
 /// One model that was read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -21,8 +23,18 @@ pub struct Input {
     pub key: Option<String>,
     /// Tensors in those files.
     pub tensors: u64,
+    /// Rows in a file of predictions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows: Option<u64>,
     /// The size of those files.
     pub bytes: u64,
+}
+
+impl Input {
+    /// Such as "11 tensors".
+    pub(crate) fn amount(&self) -> String {
+        self.rows.map_or_else(|| counted(self.tensors, "tensor"), |rows| counted(rows, "row"))
+    }
 }
 
 /// One tensor or plain value of an inspected model.

@@ -75,8 +75,8 @@ pub struct Counts {
 }
 
 impl Counts {
-    fn add(&mut self, status: Status) {
-        self.compared += u64::from(status <= Status::Different);
+    fn add(&mut self, status: Status, count: u64) {
+        self.compared += if status <= Status::Different { count } else { 0 };
         *match status {
             Status::Identical => &mut self.identical,
             Status::Equivalent => &mut self.equivalent,
@@ -86,7 +86,7 @@ impl Counts {
             Status::Extra => &mut self.extra,
             Status::Ignored => &mut self.ignored,
             Status::Unread => &mut self.unread,
-        } += 1;
+        } += count;
     }
 }
 
@@ -105,6 +105,9 @@ pub struct Report {
     pub passed: bool,
     /// The entries by status.
     pub counts: Counts,
+    /// The part of `counts` that has no entries.
+    #[serde(skip)]
+    unlisted: Counts,
     /// The models that were read.
     pub inputs: Vec<Input>,
     /// What became of each tensor, in an order that depends on the inputs alone.
@@ -151,6 +154,7 @@ impl Report {
             verdict: Verdict::Error,
             passed: false,
             counts: Counts::default(),
+            unlisted: Counts::default(),
             inputs: Vec::new(),
             entries: Vec::new(),
             findings: Vec::new(),
@@ -161,10 +165,15 @@ impl Report {
         }
     }
 
+    /// Counts rows that are too many to list. At least one of their status must have an entry, for the verdict.
+    pub(crate) fn count_unlisted(&mut self, status: Status, count: u64) {
+        self.unlisted.add(status, count);
+    }
+
     /// The only place where a verdict is reached: the worst that any entry or finding calls for, or `best`.
     pub(crate) fn conclude(mut self, best: Verdict, gate: Gate) -> Self {
-        self.counts = Counts { tensors: self.counts.tensors, elements: self.counts.elements, ..Counts::default() };
-        self.entries.iter().for_each(|entry| self.counts.add(entry.status));
+        self.counts = Counts { tensors: self.counts.tensors, elements: self.counts.elements, ..self.unlisted.clone() };
+        self.entries.iter().for_each(|entry| self.counts.add(entry.status, 1));
         let of_entries = self.entries.iter().filter_map(|entry| match entry.status {
             Status::Identical | Status::Ignored => None,
             Status::Equivalent => Some(Verdict::Equivalent),

@@ -46,6 +46,7 @@ impl Page<'_> {
 
     fn meaning(&self) -> &'static str {
         match self.report.verdict {
+            Verdict::Identical if self.report.command == "reload" => "The same answers.",
             Verdict::Identical => "Same names, dtypes, shapes and bits.",
             Verdict::Equivalent => "The same numbers, after steps that lose nothing.",
             Verdict::Close => "Differs only by what was allowed.",
@@ -69,7 +70,7 @@ impl Report {
 /// The line under a model's location.
 fn describe(input: &Input) -> String {
     let files = counted(input.files.len() as u64, "file");
-    let mut facts = vec![input.format.clone(), counted(input.tensors, "tensor"), size(input.bytes), files];
+    let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes), files];
     facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
     facts.extend(input.key.iter().map(|key| format!("under {key}")));
     escaped(&facts.join(" · ")).into_owned()
