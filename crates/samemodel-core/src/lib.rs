@@ -28,6 +28,7 @@ mod model;
 mod names;
 mod package;
 mod pairing;
+mod predictions;
 mod process;
 mod progress;
 mod render;
@@ -40,6 +41,7 @@ pub use commands::{
     CheckOptions, CompareOptions, InspectOptions, ParityOptions, Requirement, ResumeOptions, check, compare, inspect,
     parity, pr, resume,
 };
+pub use commands::{ReloadOptions, reload};
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{

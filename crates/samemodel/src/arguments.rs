@@ -8,6 +8,7 @@ use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Req
 use crate::output::Output;
 use crate::parity::ParityArguments;
 use crate::pr::PrArguments;
+use crate::reload::ReloadArguments;
 use crate::resume::ResumeArguments;
 use crate::serve::ServeArguments;
 
@@ -55,6 +56,13 @@ pub enum Command {
     Parity {
         #[command(flatten)]
         arguments: ParityArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Does a fresh process give the saved predictions?
+    Reload {
+        #[command(flatten)]
+        arguments: ReloadArguments,
         #[command(flatten)]
         output: Output,
     },

@@ -8,6 +8,7 @@ mod output;
 mod parity;
 mod pr;
 mod progress_bar;
+mod reload;
 mod resume;
 mod serve;
 mod user_command;
@@ -63,6 +64,9 @@ fn execute(command: Command, caller: &mut Caller) -> u8 {
         }
         Command::Parity { arguments, output } => caller.run("parity", &output, |progress| arguments.run(progress)),
         Command::Pr { arguments, output } => caller.run("pr", &output, |progress| arguments.run(progress)),
+        Command::Reload { arguments, output } => {
+            caller.supervise("reload", &output, |progress| arguments.run(progress))
+        }
         Command::Resume { arguments, output } => {
             caller.supervise("resume", &output, |progress| arguments.run(progress))
         }

@@ -9,6 +9,7 @@ mod options;
 mod output;
 mod parity;
 mod pr;
+mod reload;
 mod resume;
 
 use std::path::Path;
@@ -19,6 +20,7 @@ pub use inspect::{InspectOptions, inspect};
 pub use options::{CompareOptions, Requirement};
 pub use parity::{ParityOptions, parity};
 pub use pr::pr;
+pub use reload::{ReloadOptions, reload};
 pub use resume::{ResumeOptions, resume};
 
 use crate::bytes::{self, Locator};
