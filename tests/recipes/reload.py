@@ -71,6 +71,7 @@ def layouts():
         "rows.json": write_json,
         "rows.jsonl": write_lines,
         "lines.json": write_lines,
+        "list.jsonl": write_json,
         "rows.csv": write_csv,
         "rows.tsv": lambda path, rows: write_csv(path, rows, delimiter="\t"),
         "table.txt": write_csv,
@@ -126,6 +127,7 @@ def bare_answers():
     yield same("list.json lines.txt --strict")
     yield same("map.json rows.csv --strict")
     yield different("rows.csv lines.txt", "only one of the files has ids")
+    yield different("rows.csv lines.txt --field label", "only one of the files has ids")
     yield same("rows.csv lines.txt --ignore id --strict")
     yield different("lines.txt short.txt", "missing from the output: row 3", entries={"row 3": MISSING})
     yield different("short.txt lines.txt", "only in the output: row 3")

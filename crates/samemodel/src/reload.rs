@@ -10,7 +10,7 @@ use crate::user_command::{UserCommand, cancel_on_signal};
 
 #[derive(Args)]
 #[command(after_help = "In COMMAND, {model} becomes the model and {out} a new, empty folder for the predictions:\n  \
-    samemodel reload --model final --expect saved.jsonl -- python predict.py {model} {out}/answers.jsonl")]
+    samemodel reload --model final --expect saved.csv -- python predict.py {model} {out}/new.csv")]
 pub struct ReloadArguments {
     /// The file or folder that the command loads
     #[arg(long, value_name = "PATH")]

@@ -34,7 +34,7 @@ pub fn read(file: &str, text: &str, is_called_lines: bool, id_field: IdField) ->
         }
         let reader = Reader { file, id_field };
         Ok(match values[..] {
-            [document] if !is_called_lines || document.starts_with("[{") => ("JSON", reader.document(document)?),
+            [document] if !is_called_lines || is_list_of_objects(document) => ("JSON", reader.document(document)?),
             _ => ("JSON Lines", reader.rows(values.into_iter().collect())),
         })
     };

@@ -76,9 +76,9 @@ impl<'a> Judge<'a> {
 
         let mut outcome = Outcome { status: Status::Identical, figures: Figures::default(), remark: String::new() };
         for pair in sides[0].iter().merge_join_by(&sides[1], |a, b| a.path.cmp(&b.path)) {
-            let status = self.values(pair.clone().map_any(|it| &it.value, |it| &it.value), &mut outcome.figures);
+            let status = self.values(pair.map_any(|it| &it.value, |it| &it.value), &mut outcome.figures);
             // An id that is compared as a field is still no answer.
-            let is_id = self.terms.id_field.is(&pair.clone().into_left().path);
+            let is_id = self.terms.id_field.is(&pair.into_left().path);
             outcome.figures.values += u64::from(pair.is_both() && !is_id);
             if status > outcome.status {
                 outcome.status = status;
@@ -121,7 +121,7 @@ impl<'a> Judge<'a> {
                 }
             }
             // CSV has no other way to leave a field out.
-            lone if matches!(lone.clone().into_left(), Scalar::Cell { text: "", .. }) => Status::Identical,
+            lone if matches!(lone.into_left(), Scalar::Cell { text: "", .. }) => Status::Identical,
             _ => Status::Different,
         };
         figures.failed += u64::from(status == Status::Different);

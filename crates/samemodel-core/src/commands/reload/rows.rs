@@ -55,7 +55,10 @@ struct Comparison<'a> {
 
 pub fn compare(tables: [&Table; 2], terms: &Terms, report: &mut Report) -> Result<()> {
     let [expected, actual] = tables.map(|table| table.ids.as_ref());
-    let is_one_sided = expected.is_some() != actual.is_some();
+    if expected.is_some() != actual.is_some() {
+        let message = "Only one of the files has ids. If that is meant, --ignore id compares the answers by position.";
+        report.findings.push(Finding::different("ids", message));
+    }
     let judge = Judge::new(tables, terms)?;
     let comparison = Comparison { tables, ids: expected.zip(actual).map(Into::into), judge, terms };
     let links = comparison.links();
@@ -69,10 +72,6 @@ pub fn compare(tables: [&Table; 2], terms: &Terms, report: &mut Report) -> Resul
     report.findings.extend(super::metadata::compare(tables, terms)?);
     report.findings.extend(doubts(tables, &tally));
     report.findings.extend(comparison.notes(&tally)?);
-    if is_one_sided && tally.of(Status::Different).0 > 0 {
-        let message = "Only one of the files has ids. If that is meant, --ignore id compares the answers alone.";
-        report.findings.push(Finding::note("advice", message));
-    }
     Ok(())
 }
 
