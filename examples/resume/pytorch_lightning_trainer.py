@@ -14,6 +14,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -54,15 +55,11 @@ def main() -> None:
     lightning.seed_everything(0)
     inputs = torch.randn(32, 8)
     loader = DataLoader(TensorDataset(inputs, inputs[:, :3].argmax(1)), batch_size=8, generator=torch.Generator())
-    trainer = lightning.Trainer(
-        max_steps=arguments.stop,
-        callbacks=[RandomState()] if arguments.save_rng else [],
-        accelerator="cpu",
-        enable_checkpointing=False,
-        logger=False,
-    )
+    # Saved after `fit` instead, a checkpoint makes the next run cut its first epoch short.
+    save = ModelCheckpoint(arguments.out, "last", every_n_train_steps=arguments.stop)
+    callbacks = [save, RandomState()] if arguments.save_rng else [save]
+    trainer = lightning.Trainer(max_steps=arguments.stop, callbacks=callbacks, accelerator="cpu", logger=False)
     trainer.fit(Classifier(arguments.total), loader, ckpt_path=arguments.checkpoint)
-    trainer.save_checkpoint(arguments.out / "last.ckpt")
 
 
 if __name__ == "__main__":

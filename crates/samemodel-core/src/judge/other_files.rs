@@ -23,7 +23,7 @@ pub fn compare(
     let [sources, exports] = packages.map(|package| package.other_files.iter().sorted_by_key(|it| &it.path));
     let (mut logs, mut unequal) = (Vec::new(), Vec::new());
     for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
-        let OtherFile { path, is_setting, .. } = pair.clone().into_left();
+        let OtherFile { path, is_setting, .. } = pair.into_left();
         let patterns = ignore.iter().filter(|pattern| glob::matches(pattern, path)).collect_vec();
         // Pairing saw only the values, so it took these patterns for unused.
         patterns.iter().for_each(|it| findings.retain(|finding| *finding != pairing::unused_pattern("--ignore", it)));

@@ -6,6 +6,7 @@
 use itertools::Itertools;
 
 use super::differs;
+use super::kinds::LIGHTNING_KEY;
 use crate::names::{self, counted, figure};
 use crate::pairing::training_state::is_among;
 use crate::report::{Entry, StateKind, Status};
@@ -75,7 +76,7 @@ impl State<'_> {
         let lacks = |kind| self.of(kind).next().is_none();
         let has_counter = self.moments().any(|entry| is_among(COUNTERS, names::last_segment(entry.name())));
         let moments: Vec<_> = self.moments().filter(|it| !has_counter && differs(it)).map(Entry::name).collect();
-        let is_lightning = self.0.iter().any(|entry| entry.name().ends_with("pytorch-lightning_version"));
+        let is_lightning = self.0.iter().any(|entry| entry.name().ends_with(LIGHTNING_KEY));
         let mut suspects = Vec::new();
         if is_lightning && lacks(StateKind::Random) {
             suspects.push(

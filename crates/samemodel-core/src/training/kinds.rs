@@ -1,5 +1,7 @@
 //! The kind of each value, by the words of its name. A kind shapes the report; only bookkeeping affects a verdict.
 
+use foldhash::HashSet;
+
 use crate::model::{Item, Number, Plain, Value};
 use crate::pairing::training_state::{WEIGHT_NAMES, is_among, is_optimizer_state, is_training_state, words};
 use crate::report::StateKind;
@@ -7,7 +9,7 @@ use crate::{glob, names};
 
 /// What Hugging Face's Trainer and Lightning record about a run, and never read back into the model or the optimizer.
 /// Each pattern starts at a dot or at the start of a name.
-const BOOKKEEPING: [&str; 17] = [
+const BOOKKEEPING: [&str; 15] = [
     "trainer_state.json.log_history*",
     "trainer_state.json.best_model_checkpoint",
     "trainer_state.json.total_flos",
@@ -20,8 +22,6 @@ const BOOKKEEPING: [&str; 17] = [
     "eval_results.json.*_runtime",
     "eval_results.json.*_per_second",
     "loops.*_loop.*_progress.*",
-    "loops.*_loop.batch_progress.*",
-    "loops.*_loop.epoch_progress.*",
     "loops.fit_loop.epoch_loop.state_dict._batches_that_stepped",
     "callbacks.ModelCheckpoint*",
     "callbacks.Timer.time_elapsed.*",
@@ -29,7 +29,7 @@ const BOOKKEEPING: [&str; 17] = [
 
 /// For each kind: text that marks it anywhere in a segment of a name, and whole words that do.
 const MARKS: [(StateKind, &str, &str); 7] = [
-    (StateKind::Other, "config hparams hyper", "args cfg"),
+    (StateKind::Other, "config hparams hyper num_input_tokens", "args cfg size"),
     (StateKind::Scheduler, "sched", "lr"),
     (StateKind::Optimizer, "optim adam momentum velocity exp_avg", "opt sgd"),
     (StateKind::Scaler, "scaler loss_scale mixedprecision", "amp"),
@@ -41,6 +41,9 @@ const MARKS: [(StateKind, &str, &str); 7] = [
     ),
     (StateKind::Step, "", "step steps epoch epochs iter iters iteration iterations updates"),
 ];
+
+/// Stands at the top of every Lightning checkpoint.
+pub const LIGHTNING_KEY: &str = "pytorch-lightning_version";
 
 /// Where a trainer without tensors keeps its weights, one number at a time.
 const WEIGHT_WORDS: &str = "weight weights bias biases param params parameters model coef theta w b";
@@ -66,6 +69,13 @@ pub fn kind_of(item: &Item) -> StateKind {
         _ if is_training_state(item) => kind.unwrap_or(StateKind::Other),
         _ => StateKind::Parameters,
     }
+}
+
+/// The names of the items that are bookkeeping. Lightning's `epoch` is one of its progress counters, which a restart
+/// may advance; any other trainer's is state.
+pub fn bookkeeping(items: &[Item]) -> HashSet<String> {
+    let epochs = items.iter().filter_map(|item| Some(format!("{}epoch", item.name.strip_suffix(LIGHTNING_KEY)?)));
+    items.iter().filter(|item| is_bookkeeping(&item.name)).map(|item| item.name.clone()).chain(epochs).collect()
 }
 
 /// A weight that only the optimizer changes. A BatchNorm's statistics move even when nothing is learnt.

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 pub use diagnosis::{diagnose, extent};
-pub use kinds::{is_trained, kind_of};
+pub use kinds::{bookkeeping, is_trained, kind_of};
 
 use crate::model::{Item, Model};
 use crate::report::{Entry, Finding, StateKind, Status};

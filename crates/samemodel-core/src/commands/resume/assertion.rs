@@ -27,7 +27,12 @@ impl<'a> Assertion<'a> {
         let (logged, live): (Vec<_>, Vec<_>) = matches.partition(|item| {
             training::kind_of(item) == StateKind::Bookkeeping || item.name.ends_with(".best_global_step")
         });
-        let items = if live.is_empty() { logged } else { live };
+        let mut items = if live.is_empty() { logged } else { live };
+        // `*step=203` is not about a flag such as `logging_first_step`.
+        let is_flag = |item: &&Item| matches!(item.value, Value::Plain(Plain::Bool(_)));
+        if value.parse::<f64>().is_ok() && !items.iter().all(is_flag) {
+            items.retain(|item| !is_flag(item));
+        }
         let mut failing = Vec::new();
         for item in &items {
             match single_value(item, &checkpoint.meter)? {

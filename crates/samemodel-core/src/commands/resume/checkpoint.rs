@@ -140,9 +140,11 @@ pub fn level(checkpoints: [&Checkpoint; 2], folders: &[String]) -> ([Package; 2]
         agreeing.extend((ours == theirs).then(|| item.name.clone()));
     }
 
-    let is_aside =
-        |item: &mut Item| training::kind_of(item) == StateKind::Bookkeeping && !agreeing.contains(&item.name);
-    let [ours, theirs] = [source, export].map(|items| items.extract_if(.., is_aside).map(|it| it.name).collect_vec());
+    let [ours, theirs] = [source, export].map(|items| {
+        let bookkeeping = training::bookkeeping(items);
+        let is_aside = |item: &mut Item| bookkeeping.contains(&item.name) && !agreeing.contains(&item.name);
+        items.extract_if(.., is_aside).map(|item| item.name).collect_vec()
+    });
     let sides: [HashSet<_>; 2] = [&ours, &theirs].map(|names| names.iter().collect());
     let entry = |name: &String| {
         let [source, export] = sides.each_ref().map(|side| side.contains(name).then(|| name.clone()));
