@@ -31,6 +31,7 @@ mod pairing;
 mod predictions;
 mod process;
 mod progress;
+mod receipt;
 mod render;
 mod report;
 mod runtime;
@@ -42,6 +43,7 @@ pub use commands::{
     parity, pr, resume,
 };
 pub use commands::{ReloadOptions, reload};
+pub use commands::{VerifyOptions, verify};
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
 
-use crate::output::Output;
+use crate::output::{Output, Receipt};
 use crate::parity::ParityArguments;
 use crate::pr::PrArguments;
 use crate::reload::ReloadArguments;
 use crate::resume::ResumeArguments;
 use crate::serve::ServeArguments;
+use crate::verify::VerifyArguments;
 
 /// Proves that a converted ML model is still the same model, or says what changed.
 #[derive(Parser)]
@@ -77,6 +78,13 @@ pub enum Command {
     Resume {
         #[command(flatten)]
         arguments: Box<ResumeArguments>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Is this still the model that passed?
+    Verify {
+        #[command(flatten)]
+        arguments: VerifyArguments,
         #[command(flatten)]
         output: Output,
     },
@@ -157,6 +165,8 @@ pub struct CompareArguments {
     /// Exit with 1 on a weaker verdict
     #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
     require: Option<Required>,
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl CompareArguments {
@@ -179,6 +189,7 @@ impl CompareArguments {
         options.ignore_setting = self.ignore_setting;
         options.strict = self.strict;
         options.require = self.require.map(Into::into);
+        options.receipt = self.receipt.path;
         options.progress = progress;
         options
     }
@@ -192,12 +203,15 @@ pub struct CheckArguments {
     /// Exit with 1 on a warning
     #[arg(long)]
     strict: bool,
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl CheckArguments {
     pub fn resolve(self, progress: Progress) -> CheckOptions {
         let mut options = CheckOptions::default();
         (options.variant, options.strict, options.progress) = (self.variant, self.strict, progress);
+        options.receipt = self.receipt.path;
         options
     }
 }

@@ -12,6 +12,7 @@ mod reload;
 mod resume;
 mod serve;
 mod user_command;
+mod verify;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -70,6 +71,7 @@ fn execute(command: Command, caller: &mut Caller) -> u8 {
         Command::Resume { arguments, output } => {
             caller.supervise("resume", &output, |progress| arguments.run(progress))
         }
+        Command::Verify { arguments, output } => caller.run("verify", &output, |progress| arguments.run(progress)),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -27,6 +27,14 @@ pub struct Output {
     all: bool,
 }
 
+/// The flag of every command whose verdict can be checked again.
+#[derive(Args)]
+pub struct Receipt {
+    /// Also save a receipt, which `verify` can check later
+    #[arg(id = "receipt", long, value_name = "FILE", help_heading = "Output")]
+    pub path: Option<PathBuf>,
+}
+
 impl Output {
     /// Writes the files that were asked for.
     pub fn save(&self, mut report: Report) -> Report {

@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use samemodel_core::{Engine, ParityOptions, Progress, Report};
 
 use crate::arguments::Required;
+use crate::output::Receipt;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum EngineName {
@@ -45,6 +46,8 @@ pub struct ParityArguments {
     /// Exit with 1 on a weaker verdict
     #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
     require: Option<Required>,
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl ParityArguments {
@@ -57,6 +60,7 @@ impl ParityArguments {
         (options.inputs, options.ignore) = (self.inputs, self.ignore);
         (options.rtol, options.atol) = (self.rtol, self.atol);
         (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        options.receipt = self.receipt.path;
         options.progress = progress;
         samemodel_core::parity(&self.reference, &self.model, &options)
     }

@@ -4,6 +4,7 @@ use clap::Args;
 use samemodel_core::{CompareOptions, Progress, Report};
 
 use crate::arguments::Required;
+use crate::output::Receipt;
 
 #[derive(Args)]
 pub struct PrArguments {
@@ -35,6 +36,8 @@ pub struct PrArguments {
     /// Exit with 1 on a weaker verdict
     #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
     require: Option<Required>,
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl PrArguments {
@@ -43,6 +46,7 @@ impl PrArguments {
         (options.rtol, options.atol, options.allow_cast) = (self.rtol, self.atol, self.allow_cast);
         (options.ignore, options.allow_missing) = (self.ignore, self.allow_missing);
         (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        options.receipt = self.receipt.path;
         options.progress = progress;
         samemodel_core::pr(&self.repository, self.number, &options)
     }

@@ -26,6 +26,11 @@ impl Provenance {
         is_digest.then(|| Self { sha256: sha256.into(), steps: SmallVec::new() })
     }
 
+    /// Of a whole file, in lower case.
+    pub fn published_sha256(&self) -> Option<String> {
+        self.steps.is_empty().then(|| self.sha256.to_ascii_lowercase())
+    }
+
     pub fn then(mut self, step: Derivation) -> Self {
         self.steps.push(step);
         self

@@ -1,9 +1,12 @@
 //! Is this one model whole and consistent?
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
 
 use super::CompareOptions;
 use super::comparer::Comparer;
+use super::receipt::{self, Request};
 use crate::fault::{Fault, Result};
 use crate::judge::soundness;
 use crate::measure::Meter;
@@ -20,15 +23,20 @@ pub struct CheckOptions {
     pub variant: Option<String>,
     /// Do not pass with a warning.
     pub strict: bool,
+    /// Where to save a receipt, which [`verify`](crate::verify) can check later.
+    pub receipt: Option<PathBuf>,
     /// Watches or cancels the job.
     pub progress: Progress,
 }
 
 /// Reads all of one model, and reports what is damaged or contradictory.
 pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
-    super::run("check", Verdict::Sound, Gate { strict: options.strict, require: None }, |report| {
+    let request = Request::new(&options.receipt, &options.progress, || Ok(json!({"variant": options.variant})));
+    let gate = Gate { strict: options.strict, require: None };
+    receipt::run("check", Verdict::Sound, gate, request, |report, evidence| {
         let meter = Meter::new(options.progress.clone());
         let package = super::open_alone(model.as_ref(), options.variant.as_deref(), &meter, report)?;
+        evidence.add("model", &package);
         if report.counts.tensors == Some(0) && package.model.graph.is_none() {
             return Err(Fault::error(
                 "nothing-checked",

@@ -3,17 +3,18 @@
 use std::path::Path;
 
 use super::comparer::Comparer;
-use super::{CompareOptions, output};
+use super::{CompareOptions, output, receipt};
 use crate::fault::{Fault, Result};
 use crate::package::{Package, Selection};
 use crate::pairing::adapter;
+use crate::receipt::Evidence;
 use crate::report::{Finding, Report, Verdict};
 use crate::training;
 
 /// Compares two models, each a file, a shard index or a folder. Every failure is in the report.
 pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &CompareOptions) -> Report {
     let locations = [source.as_ref(), export.as_ref()];
-    super::run("compare", Verdict::Identical, options.gate(), |report| {
+    receipt::run("compare", Verdict::Identical, options.gate(), options.request(), |report, evidence| {
         let mut comparer = Comparer::new(options)?;
         let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files };
         let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
@@ -27,9 +28,11 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         };
         super::introduce(&source, "source", locations[0], report);
         super::introduce(&export, "export", locations[1], report);
+        evidence.add("source", &source);
+        evidence.add("export", &export);
         super::require_variant(selection.variant, &[&source, &export])?;
         if let Some(location) = &options.adapter {
-            apply_adapter(location, &mut source, &export, &mut comparer, report)?;
+            apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }
         let rules = comparer.weights(&source, &export, report)?;
         comparer.settings(&source, &export, report)?;
@@ -49,9 +52,11 @@ fn apply_adapter(
     export: &Package,
     comparer: &mut Comparer,
     report: &mut Report,
+    evidence: &mut Evidence,
 ) -> Result<()> {
     let adapter = super::open_with(&comparer.locator, location, &Selection::default(), &comparer.meter)?;
     super::introduce(&adapter, "adapter", location, report);
+    evidence.add("adapter", &adapter);
     let folder =
         adapter.folder().ok_or_else(|| Fault::error("usage", "--adapter takes the adapter's folder, not a file."))?;
     if adapter::untie(&mut source.model, &adapter.model, &export.model) {

@@ -9,8 +9,10 @@ mod options;
 mod output;
 mod parity;
 mod pr;
+mod receipt;
 mod reload;
 mod resume;
+mod verify;
 
 use std::path::Path;
 
@@ -22,6 +24,7 @@ pub use parity::{ParityOptions, parity};
 pub use pr::pr;
 pub use reload::{ReloadOptions, reload};
 pub use resume::{ResumeOptions, resume};
+pub use verify::{VerifyOptions, verify};
 
 use crate::bytes::{self, Locator};
 use crate::fault::{Fault, Result};

@@ -59,6 +59,8 @@ pub struct CompareOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
+    /// Where to save a receipt, which [`verify`](crate::verify) can check later.
+    pub receipt: Option<PathBuf>,
     /// Use the user's Hugging Face token, if there is one, and the cache that it may have filled. On by default.
     #[default(true)]
     pub use_token: bool,

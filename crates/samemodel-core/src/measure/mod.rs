@@ -4,11 +4,13 @@
 
 mod claim;
 mod difference;
+mod fingerprint;
 mod kernel;
 mod print;
 mod profile;
 #[cfg(test)]
 mod properties;
+mod sha256;
 mod sweep;
 mod tiling;
 
@@ -52,6 +54,16 @@ impl Meter {
 
     pub fn profiles(&self, surveys: &[Survey]) -> Result<Vec<Profile>> {
         sweep::run(surveys, &self.progress)
+    }
+
+    /// The BLAKE3 hash of each tensor's row-major bytes.
+    pub fn hashes(&self, tensors: &[&Tensor]) -> Result<Vec<blake3::Hash>> {
+        fingerprint::measure(tensors, &self.progress)
+    }
+
+    /// The SHA-256 of each file, in hex. A file whose store publishes one is not read.
+    pub fn sha256s(&self, files: &[Bytes]) -> Result<Vec<String>> {
+        sha256::measure(files, &self.progress)
     }
 
     /// The value of a tensor without axes.

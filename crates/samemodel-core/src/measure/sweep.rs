@@ -25,6 +25,10 @@ pub trait Job: Sync {
 
     fn operands(&self) -> Operands<'_>;
 
+    fn tiling(&self, operands: &[&Tensor]) -> Tiling {
+        Tiling::new(operands)
+    }
+
     /// `data` holds `tile` of each operand.
     fn visit(&self, tile: &Region, data: &[&[u8]], total: &mut Self::Total);
 
@@ -89,7 +93,7 @@ struct Sweep<'a, J> {
 impl<'a, J: Job> Sweep<'a, J> {
     fn new(job: &'a J, is_remote: bool, progress: &'a Progress) -> Self {
         let operands = job.operands();
-        Self { job, tiling: Tiling::new(&operands), operands, is_remote, progress }
+        Self { job, tiling: job.tiling(&operands), operands, is_remote, progress }
     }
 
     fn tiles(&self) -> Range<u64> {

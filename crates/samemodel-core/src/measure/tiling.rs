@@ -9,7 +9,7 @@ use super::sweep::TASK_BYTES;
 use crate::model::{Dims, Region, Tensor, unravel};
 
 /// Two of these stay in a core's own cache between the read and the comparison.
-const STREAMING_BYTES: u64 = 128 << 10;
+pub(super) const STREAMING_BYTES: u64 = 128 << 10;
 /// Large enough that both sides of a transposition are read in runs of kilobytes.
 const CROSSING_BYTES: u64 = 8 << 20;
 /// Smaller, since more threads work on remote tensors.
@@ -51,6 +51,24 @@ impl Tiling {
         };
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
         Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width, is_outsize: bytes > CROSSING_BYTES }
+    }
+
+    /// For `tensor.flattened()`: in row-major order, and in bands of one length that is a power of two.
+    pub fn flat(tensor: &Tensor) -> Self {
+        let natural = Self::new(&[tensor]);
+        let bytes = match natural.across[0] {
+            false => STREAMING_BYTES,
+            true if tensor.is_remote() => OUTSIZE_BYTES,
+            true => CROSSING_BYTES,
+        };
+        let (elements, step) = (tensor.elements(), bytes / tensor.dtype.width() as u64);
+        Self {
+            shape: smallvec![elements],
+            tile: smallvec![step.min(elements)],
+            grid: smallvec![elements.div_ceil(step)],
+            is_outsize: bytes > CROSSING_BYTES,
+            ..natural
+        }
     }
 
     pub fn across(&self) -> &[bool] {

@@ -9,7 +9,7 @@ use crate::fault::{Fault, Result};
 use crate::formats::{self, Parsed, Signature, json, json_state};
 use crate::measure::Meter;
 use crate::model::{Item, Model, Tensor, Value};
-use crate::{limits, settings};
+use crate::{limits, receipt, settings};
 
 /// Checkpoints of other frameworks, which can at least be compared byte for byte.
 const FOREIGN_EXTENSIONS: [&str; 8] = ["bin", "msgpack", "onnx", "onnx_data", "data", "gguf", "pb", "tflite"];
@@ -60,6 +60,7 @@ impl Package {
             Ok::<_, Fault>(Some(Self { records, ..Self::of_model(file, format, model) }))
         };
         match formats::sniff(file)? {
+            Signature::Json if receipt::is_receipt(&**file) => Ok(None),
             // A log may be named .json and hold a document on each line.
             signature if signature == Signature::Json || extension == "json" => match json::read(&**file) {
                 Err(fault) if matches!(fault.code, "bad-json" | "encoding") => Ok(None),

@@ -36,6 +36,8 @@ pub struct Package {
     pub model: Model,
     /// Set when the location is a folder.
     pub layout: Option<Layout>,
+    /// The folder in or below which its files lie.
+    pub home: Option<Folder>,
     /// The files that were read, indexes included.
     pub files: Vec<Bytes>,
     /// Parts of those files that carry a checksum.
@@ -50,6 +52,7 @@ pub struct Package {
 impl Package {
     pub fn open(place: Place, selection: &Selection, meter: &Meter) -> Result<Self> {
         let commit = place.folder().commit().map(str::to_owned);
+        let home = Some(place.folder().clone());
         let package = match place {
             Place::Folder(folder) if selection.all_files => Self::of_all_files(folder, meter),
             Place::Folder(folder) => Self::of_layout(Layout::survey(folder, selection)?, meter),
@@ -61,7 +64,7 @@ impl Package {
             }
             Place::File(file, folder) => Self::of_files(vec![file], &folder, meter),
         }?;
-        Ok(Self { commit, ..package })
+        Ok(Self { commit, home, ..package })
     }
 
     pub fn in_memory(model: Model) -> Self {
@@ -113,7 +116,7 @@ impl Package {
         if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)? {
             part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
         }
-        Ok(Self { commit: folder.commit().map(str::to_owned), ..part })
+        Ok(Self { commit: folder.commit().map(str::to_owned), home: Some(folder.clone()), ..part })
     }
 
     /// One index, or any number of sets of plain files.

@@ -113,6 +113,8 @@ impl Text<'_> {
             Verdict::Equivalent => "the same numbers, after steps that lose nothing",
             Verdict::Close => "differs only by what was allowed",
             Verdict::Sound if self.report.command == "inspect" => "read to the end",
+            Verdict::Sound if self.report.command == "verify" => "still the model that passed",
+            Verdict::Different | Verdict::Broken if self.report.command == "verify" => "the receipt does not hold",
             Verdict::Sound => "no fault found",
             Verdict::Different => "not the same model",
             Verdict::Broken => "a model is damaged or contradicts itself",

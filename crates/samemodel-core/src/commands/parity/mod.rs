@@ -9,9 +9,11 @@ mod trial;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
+use serde_json::json;
 use smart_default::SmartDefault;
 
 use super::comparer::Comparer;
+use super::receipt::{self, Request};
 use super::{CompareOptions, Requirement};
 use crate::fault::{Fault, Result};
 use crate::package::{Package, Selection};
@@ -39,6 +41,8 @@ pub struct ParityOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
+    /// Where to save a receipt, which [`verify`](crate::verify) can check later.
+    pub receipt: Option<PathBuf>,
     /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
     #[default(true)]
     pub use_token: bool,
@@ -61,13 +65,16 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
         progress: options.progress.clone(),
         ..CompareOptions::default()
     };
-    super::run("parity", Verdict::Identical, shared.gate(), |report| {
+    let in_force = || Ok(json!({"rtol": options.rtol, "atol": options.atol, "ignore": options.ignore}));
+    let request = Request::new(&options.receipt, &options.progress, in_force);
+    receipt::run("parity", Verdict::Identical, shared.gate(), request, |report, evidence| {
         let Comparer { locator, meter, .. } = Comparer::new(&shared)?;
         let runtime = runtime::start(options.engine)?;
         report.engine = Some(runtime.label().to_owned());
         let mut open = |role, location: &Path| -> Result<Package> {
             let package = super::open_with(&locator, location, &Selection::default(), &meter)?;
             super::introduce(&package, role, location, report);
+            evidence.add(role, &package);
             Ok(package)
         };
         let (source, export) = (open("source", reference.as_ref())?, open("export", model.as_ref())?);

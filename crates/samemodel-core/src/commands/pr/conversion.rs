@@ -10,6 +10,7 @@ use crate::commands::comparer::Comparer;
 use crate::fault::Result;
 use crate::formats::json;
 use crate::package::{Family, Package, WeightSet};
+use crate::receipt::Evidence;
 use crate::report::{Finding, Gate, Report, Verdict};
 
 pub struct Conversion {
@@ -85,7 +86,7 @@ impl Conversion {
     }
 
     /// A report on this conversion alone, which is never concluded.
-    pub fn compare(&self, comparer: &Comparer) -> Result<Report> {
+    pub fn compare(&self, comparer: &Comparer, evidence: &mut Evidence) -> Result<Report> {
         let open = |(folder, set): &(Folder, WeightSet)| {
             Package::of_component(folder, std::slice::from_ref(set), &comparer.meter)
         };
@@ -94,6 +95,7 @@ impl Conversion {
         let mut report = Report::open("pr");
         for (package, role, folder) in [(&source, "source", &self.source.0), (&export, "export", &self.export.0)] {
             crate::commands::introduce(package, role, folder.name().as_ref(), &mut report);
+            evidence.add_part(role, package, Some(self.path()));
         }
         if let Some(input) = report.inputs.last().filter(|input| input.format != "safetensors") {
             let message =

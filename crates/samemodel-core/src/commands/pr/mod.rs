@@ -8,8 +8,8 @@ use changes::Changes;
 use conversion::Conversion;
 use foldhash::HashSet;
 
-use super::CompareOptions;
 use super::comparer::Comparer;
+use super::{CompareOptions, receipt};
 use crate::fault::{Fault, Result};
 use crate::report::{Finding, Report, Verdict};
 
@@ -18,7 +18,7 @@ use crate::report::{Finding, Report, Verdict};
 /// Give `owner/name` and a number, or the pull request's address alone. The last finding has the code `merge` and
 /// says what to do. Options that rename, select or leave out files or settings are an error here.
 pub fn pr(repository_or_url: &str, number: Option<u64>, options: &CompareOptions) -> Report {
-    let mut report = super::run("pr", Verdict::Identical, options.gate(), |report| {
+    let mut report = receipt::run("pr", Verdict::Identical, options.gate(), options.request(), |report, evidence| {
         refuse_inapplicable(options)?;
         let mut comparer = Comparer::new(options)?;
         comparer.same_loader = true;
@@ -26,7 +26,7 @@ pub fn pr(repository_or_url: &str, number: Option<u64>, options: &CompareOptions
         report.findings.extend(changes.findings());
 
         let conversions = Conversion::all_in(&changes)?;
-        let outcomes: Vec<_> = conversions.iter().map(|conversion| conversion.compare(&comparer)).collect();
+        let outcomes: Vec<_> = conversions.iter().map(|conversion| conversion.compare(&comparer, evidence)).collect();
         if let Some(fault) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()).cloned() {
             // What the other conversions showed still stands.
             conversion::gather(

@@ -1,0 +1,147 @@
+//! What a command read, held from before its check until the receipt is written.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::files::{self, Kind};
+use super::fingerprint::Hashed;
+use super::{FileRecord, ModelRecord, Receipt, location};
+use crate::bytes::{Bytes, Folder};
+use crate::fault::{Fault, Result};
+use crate::measure::Meter;
+use crate::model::Model;
+use crate::package::Package;
+use crate::report::{Finding, Report};
+use crate::settings;
+
+/// Does nothing unless a receipt was asked for.
+#[derive(Default)]
+pub struct Evidence {
+    receipt: Option<PathBuf>,
+    exhibits: Vec<Result<Exhibit>>,
+}
+
+struct Exhibit {
+    /// As yet without hashes.
+    record: ModelRecord,
+    model: Model,
+    /// The very handles that the check reads, by path.
+    weights: BTreeMap<String, Bytes>,
+    /// Set when the whole folder is covered.
+    folder: Option<Folder>,
+    /// Opened before the check reads them, so that a change from then on is noticed.
+    settings: BTreeMap<String, Bytes>,
+}
+
+impl Evidence {
+    pub fn new(receipt: &Path) -> Self {
+        Self { receipt: Some(receipt.to_owned()), exhibits: Vec::new() }
+    }
+
+    /// Call this before the model or its settings are judged. The receipt vouches for the role `model` or, without
+    /// one, for `export`.
+    pub fn add(&mut self, role: &str, package: &Package) {
+        self.add_part(role, package, None);
+    }
+
+    /// As `add`, for the weights at `part` of a repository. Their whole folder is covered.
+    pub fn add_part(&mut self, role: &str, package: &Package, part: Option<String>) {
+        if let Some(receipt) = &self.receipt {
+            self.exhibits.push(Exhibit::new(receipt, role, package, part));
+        }
+    }
+
+    /// Hashes everything. A model that cannot be hashed is left out, and is an error in `report`.
+    pub fn into_records(self, meter: &Meter, report: &mut Report) -> Vec<ModelRecord> {
+        let mut exhibits = Vec::new();
+        for exhibit in self.exhibits {
+            exhibit.map_or_else(|fault| report.findings.push(fault.into()), |exhibit| exhibits.push(exhibit));
+        }
+        let mut inputs: Vec<_> = report.inputs.iter().collect();
+        for Exhibit { record, .. } in &mut exhibits {
+            let input = inputs.iter().position(|input| input.role == record.role).map(|at| inputs.remove(at));
+            record.key = input.and_then(|input| input.key.clone());
+        }
+        let subject = Receipt::subject_role(exhibits.iter().map(|exhibit| &*exhibit.record.role));
+        let mut records = Vec::new();
+        for hashed in exhibits.into_par_iter().map(|exhibit| exhibit.hash(subject, meter)).collect::<Vec<_>>() {
+            match hashed {
+                Ok((record, note)) => {
+                    records.push(record);
+                    report.findings.extend(note);
+                }
+                Err(fault) if report.findings.iter().any(|known| known.message == fault.message) => {}
+                Err(fault) => report.findings.push(fault.into()),
+            }
+        }
+        records
+    }
+}
+
+impl Exhibit {
+    fn new(receipt: &Path, role: &str, package: &Package, part: Option<String>) -> Result<Self> {
+        let input = package.describe(role, String::new());
+        let mut record =
+            ModelRecord { role: input.role, format: input.format, commit: input.commit, part, ..Default::default() };
+        let (mut weights, mut settings, mut folder) = (BTreeMap::new(), BTreeMap::new(), None);
+        if let Some((home, first)) = package.home.as_ref().zip(package.files.first()) {
+            let path_of = |file: &Bytes| location::within(&home.name(), file.name());
+            record.folder = Some(location::from_receipt(receipt, &home.name())?);
+            weights.extend(package.files.iter().map(|file| (path_of(file), file.clone())));
+            if package.layout.is_some() || record.part.is_some() {
+                settings = files::open_others(home, |path| !settings::is_settings_file(path))?;
+                folder = Some(home.clone());
+            } else {
+                record.file = Some(path_of(first));
+            }
+        }
+        Ok(Self { record, model: package.model.clone(), weights, folder, settings })
+    }
+
+    /// Every file that is covered, by path.
+    fn files(&self) -> Result<BTreeMap<String, Bytes>> {
+        let mut files = self.settings.clone();
+        files.extend(self.weights.clone());
+        if let Some(folder) = &self.folder {
+            let others = files::open_others(folder, |path| files.contains_key(path))?;
+            if let Some((_, new)) = others.iter().find(|(path, _)| settings::is_settings_file(path)) {
+                let message = format!("{} appeared during the check. Wait for its writer, then run again.", new.name());
+                return Err(Fault::error("changed", message));
+            }
+            files.extend(others);
+        }
+        Ok(files)
+    }
+
+    /// The finished record, and a note if it has no fingerprint.
+    fn hash(mut self, subject: &str, meter: &Meter) -> Result<(ModelRecord, Option<Finding>)> {
+        let (paths, files): (Vec<_>, Vec<_>) = self.files()?.into_iter().unzip();
+        let key = self.record.key.as_deref().unwrap_or_default();
+        let (digests, hashed) = rayon::join(|| meter.sha256s(&files), || Hashed::read(&self.model, key, meter));
+        for ((path, file), sha256) in paths.into_iter().zip(&files).zip(digests?) {
+            let read = self.weights.contains_key(&path);
+            let kind = if read { Kind::of_read(&path) } else { Kind::of(&path) };
+            // A log may well grow meanwhile.
+            if kind != Kind::Document {
+                file.confirm_unchanged()?;
+            }
+            self.record.files.push(FileRecord { path, kind, read, bytes: file.len(), sha256 });
+        }
+        let mut note = None;
+        match hashed {
+            Ok(hashed) => {
+                self.record.fingerprint = Some(hashed.fingerprint());
+                self.record.tensors = if self.record.role == subject { hashed.marks() } else { BTreeMap::new() };
+            }
+            Err(fault) if fault.code == "unread" && !files.is_empty() => {
+                let message =
+                    format!("The receipt holds only the files of the {}. {}", self.record.role, fault.message);
+                note = Some(Finding::note("no-fingerprint", message));
+            }
+            Err(fault) => return Err(fault),
+        }
+        Ok((self.record, note))
+    }
+}

@@ -1,0 +1,71 @@
+//! Paths that still lead to a model when it moves together with its receipt.
+
+use std::path::{Component, Path, PathBuf};
+
+use itertools::Itertools;
+
+use crate::fault::{Fault, Result};
+
+/// Whether `location` is in some store, and so the same from everywhere.
+pub fn is_address(location: &str) -> bool {
+    location.contains("://")
+}
+
+/// The folder of a file, as a path that can be opened.
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Whether `path` starts at a root or a drive, on any system.
+pub fn is_absolute(path: &str) -> bool {
+    path.starts_with(['/', '\\']) || path.as_bytes().get(1) == Some(&b':')
+}
+
+pub fn join(folder: &str, path: &str) -> String {
+    if folder == "." { path.to_owned() } else { format!("{}/{path}", folder.trim_end_matches('/')) }
+}
+
+/// The path of a file below its folder, from the names that the two have in their store.
+pub fn within(folder: &str, file: &str) -> String {
+    with_slashes(Path::new(file).strip_prefix(folder).unwrap_or(Path::new(file)).components())
+}
+
+/// The way to `folder` from the folder of `receipt`. It keeps the links that the user named, unless `..` would then
+/// lead astray.
+pub fn from_receipt(receipt: &Path, folder: &str) -> Result<String> {
+    if is_address(folder) {
+        return Ok(folder.trim_end_matches('/').to_owned());
+    }
+    let (start, goal) = (folder_of(receipt), Path::new(folder));
+    let real_goal = goal.canonicalize().map_err(|error| Fault::io(folder, &error))?;
+    let resolvers: [fn(&Path) -> std::io::Result<PathBuf>; 2] = [|it| std::path::absolute(it), Path::canonicalize];
+    let mut ways = resolvers.iter().filter_map(|resolve| Some(way(&resolve(start).ok()?, &resolve(goal).ok()?)));
+    let arrives = |way: &String| !is_absolute(way) && start.join(way).canonicalize().is_ok_and(|it| it == real_goal);
+    ways.find(arrives).ok_or_else(|| {
+        let message = format!("No relative path leads from {} to {folder}. Save it nearer.", receipt.display());
+        Fault::error("output", message)
+    })
+}
+
+fn way(start: &Path, goal: &Path) -> String {
+    let (start, goal) = (steps(start), steps(goal));
+    let shared = start.iter().zip(&goal).take_while(|(ours, theirs)| ours == theirs).count();
+    let up = std::iter::repeat_n(Component::ParentDir, start.len() - shared);
+    Some(with_slashes(up.chain(goal[shared..].iter().copied()))).filter(|way| !way.is_empty()).unwrap_or(".".into())
+}
+
+/// Without `..`, so that a way never depends on a folder that it only passes.
+fn steps(absolute: &Path) -> Vec<Component<'_>> {
+    let mut steps = Vec::new();
+    for step in absolute.components() {
+        match step {
+            Component::ParentDir => steps.truncate(steps.len().saturating_sub(1)),
+            step => steps.push(step),
+        }
+    }
+    steps
+}
+
+fn with_slashes<'a>(steps: impl Iterator<Item = Component<'a>>) -> String {
+    steps.filter(|step| *step != Component::CurDir).map(|step| step.as_os_str().to_string_lossy()).join("/")
+}
