@@ -52,6 +52,7 @@ struct Call {
     prints: Vec<String>,
     never_prints: Vec<String>,
     never_creates: Vec<PathBuf>,
+    writes: BTreeMap<PathBuf, BTreeMap<String, Value>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -195,6 +196,12 @@ impl Call {
             faults.equal("exit without --json", &plain.exit, &exit);
             shown = plain.stdout + &plain.stderr;
             faults.text("the text report", &shown, &self.prints, &self.never_prints)?;
+        }
+        for (path, fields) in &self.writes {
+            let written: Value = serde_json::from_slice(&fs::read(folder.join(path))?)?;
+            for (pointer, expected) in fields {
+                faults.equal(pointer, written.pointer(pointer).unwrap_or(&json!("absent")), expected);
+            }
         }
         for path in &self.never_creates {
             faults.require(!folder.join(path).exists(), format!("{} was created", path.display()));
