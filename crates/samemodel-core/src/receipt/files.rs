@@ -15,8 +15,9 @@ const CODE: &str = "*.py *.pyc *.pyd *.so *.dll *.dylib";
 const TOKENIZER: &str = "tokenizer.* tokenizer_config.json vocab.* merges.txt added_tokens.json special_tokens_map.json \
     chat_template.* normalizer.json tekken.json bpe.codes *.model *.spm *.tiktoken *.jinja";
 const SETTINGS: &str = "config.* *_config.json params.json";
-const DOCUMENTS: &str = "readme readme.txt license license.txt license-* licence notice notice.txt *.md *.rst *.html \
-    *.pdf *.png *.jpg *.jpeg *.gif *.svg *.webp *.log *.tfevents.* *.sig *.sigstore *.sigstore.json *.pub thumbs.db";
+const DOCUMENTS: &str = "readme readme.txt license license.txt license-mit license-apache licence notice \
+    notice.txt *.md *.rst *.html *.pdf *.png *.jpg *.jpeg *.gif *.svg *.webp *.log *.tfevents.* \
+    *.sig *.sigstore *.sigstore.json *.pub thumbs.db";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,10 +39,10 @@ impl Kind {
         let lower_case = name.to_lowercase();
         let is_among = |patterns: &str| patterns.split(' ').any(|pattern| glob::matches(pattern, &lower_case));
         match () {
-            _ if is_among(WEIGHTS) || !WeightSet::among([name].into_iter(), None).is_empty() => Self::Weights,
             _ if is_among(CODE) => Self::Code,
-            _ if is_among(DOCUMENTS) => Self::Document,
             _ if is_among(TOKENIZER) => Self::Tokenizer,
+            _ if is_among(WEIGHTS) || !WeightSet::among([name].into_iter(), None).is_empty() => Self::Weights,
+            _ if is_among(DOCUMENTS) => Self::Document,
             _ if is_among(SETTINGS) || settings::is_settings_file(name) => Self::Settings,
             _ => Self::Other,
         }

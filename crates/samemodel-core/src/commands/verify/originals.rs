@@ -100,5 +100,6 @@ fn describe(model: &ModelRecord, folder: &Folder) -> Input {
         key: model.key.clone(),
         tensors: model.fingerprint.as_ref().map_or(0, |fingerprint| fingerprint.tensors),
         bytes: model.files.iter().map(|record| record.bytes).fold(0, u64::saturating_add),
+        ..Input::default()
     }
 }
