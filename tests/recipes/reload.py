@@ -337,3 +337,27 @@ def many_rows():
     yield different("a.txt b.txt", "row 5000: ", counts={"compared": 5000, "identical": 4999, "different": 1})
     counts = {"different": 2000, "missing": 3000}
     yield different("a.txt c.txt", "row 20: ", "2994 more", counts=counts, never_says=["row 21: "])
+
+
+@case
+def receipts():
+    """A receipt covers the model, in a known format or not, and the expected file."""
+    write_json("saved.json", PLAIN)
+    write_json("answers.json", PLAIN)
+    write_json("other.json", PLAIN[:1])
+    save_st({"weight": torch.ones(2)}, "known/model.safetensors")
+    torch.save({"weight": torch.ones(2)}, "copy.pt")
+    write("unknown/trees.txt", "tree 1\n")
+    write("trees.ubj", "tree 1\n")
+    command = shell('cp answers.json "$1"')
+    for model, file in [("known", "known/model.safetensors"), ("unknown", "unknown/trees.txt"), ("trees.ubj",) * 2]:
+        yield same(f"saved.json {model} --field label --receipt {model}.json", command=command)
+        yield step(f"verify {model}.json --strict", 0, "sound")
+        yield step(f"verify {model}.json copy.pt", *((0, "sound") if model == "known" else (2, "error")))
+        yield {"overwrite": "saved.json", "with": "other.json"}
+        yield step(f"verify {model}.json", 1, "different", says=["saved.json"])
+        yield {"overwrite": "saved.json", "with": "answers.json"}
+        yield {"overwrite": file, "with": "other.json"}
+        yield step(f"verify {model}.json", 1, "different", says=[file], never_says=["saved.json"])
+    yield different("other.json unknown --receipt failed.json", command=command)
+    yield step("verify failed.json", 1, "different", says=["did not pass"])

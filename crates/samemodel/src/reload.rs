@@ -6,6 +6,7 @@ use clap::Args;
 use samemodel_core::{Progress, ReloadOptions, Report};
 
 use crate::arguments::Required;
+use crate::output::Receipt;
 use crate::user_command::{UserCommand, cancel_on_signal};
 
 #[derive(Args)]
@@ -46,6 +47,8 @@ pub struct ReloadArguments {
     require: Option<Required>,
 
     #[command(flatten)]
+    receipt: Receipt,
+    #[command(flatten)]
     command: UserCommand,
 }
 
@@ -57,7 +60,7 @@ impl ReloadArguments {
         (options.rtol, options.atol) = (self.rtol.unwrap_or_default(), self.atol.unwrap_or_default());
         (options.saved, options.timeout, options.work_dir) = (self.saved, self.command.timeout, self.command.work_dir);
         (options.strict, options.require) = (self.strict, self.require.map(Into::into));
-        options.progress = progress;
+        (options.receipt, options.progress) = (self.receipt.path, progress);
         samemodel_core::reload(&self.model, &self.expect, &self.command.words, &options)
     }
 }

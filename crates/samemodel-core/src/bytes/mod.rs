@@ -19,6 +19,7 @@ pub use cursor::Cursor;
 pub use folder::{Folder, Listed, Store};
 pub use hub::{HubFile, PullRequest, Snapshot};
 pub use inflate::Inflated;
+pub use local::locate as locate_local;
 pub use locator::{Locator, without_secrets};
 pub use provenance::{Derivation, Provenance};
 pub use remote::{Wants, with_threads_for};

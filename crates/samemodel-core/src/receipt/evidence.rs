@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::files::{self, Kind};
 use super::fingerprint::Hashed;
 use super::{FileRecord, ModelRecord, Receipt, location};
-use crate::bytes::{Bytes, Folder};
+use crate::bytes::{Bytes, Folder, Place};
 use crate::fault::{Fault, Result};
 use crate::measure::Meter;
 use crate::model::Model;
@@ -26,7 +26,8 @@ pub struct Evidence {
 struct Exhibit {
     /// As yet without hashes.
     record: ModelRecord,
-    model: Model,
+    /// `None` for files that were not read as a model.
+    model: Option<Model>,
     /// The very handles that the check reads, by path.
     weights: BTreeMap<String, Bytes>,
     /// Set when the whole folder is covered.
@@ -50,6 +51,20 @@ impl Evidence {
     pub fn add_part(&mut self, role: &str, package: &Package, part: Option<String>) {
         if let Some(receipt) = &self.receipt {
             self.exhibits.push(Exhibit::new(receipt, role, package, part));
+        }
+    }
+
+    /// Covers a file or folder of any format, without a fingerprint.
+    pub fn add_files(&mut self, role: &str, place: Place) {
+        if let Some(receipt) = &self.receipt {
+            self.exhibits.push(Exhibit::of_files(Some(receipt), role, place));
+        }
+    }
+
+    /// Records the hash of a file that will not be kept, and so has no folder in which `verify` would look.
+    pub fn add_transient(&mut self, role: &str, place: Place) {
+        if self.receipt.is_some() {
+            self.exhibits.push(Exhibit::of_files(None, role, place));
         }
     }
 
@@ -97,7 +112,21 @@ impl Exhibit {
                 record.file = Some(path_of(first));
             }
         }
-        Ok(Self { record, model: package.model.clone(), weights, folder, settings })
+        Ok(Self { record, model: Some(package.model.clone()), weights, folder, settings })
+    }
+
+    fn of_files(receipt: Option<&Path>, role: &str, place: Place) -> Result<Self> {
+        let home = place.folder().name();
+        let way = receipt.map(|receipt| location::from_receipt(receipt, &home)).transpose()?;
+        let mut record = ModelRecord { role: role.to_owned(), folder: way, ..Default::default() };
+        let (weights, settings, folder) = match place {
+            Place::File(file, _) => {
+                let path = record.file.insert(location::within(&home, file.name())).clone();
+                ([(path, file)].into(), BTreeMap::new(), None)
+            }
+            Place::Folder(folder) => (BTreeMap::new(), files::open_others(&folder, |_| false)?, Some(folder)),
+        };
+        Ok(Self { record, model: None, weights, folder, settings })
     }
 
     /// Every file that is covered, by path.
@@ -119,10 +148,15 @@ impl Exhibit {
     fn hash(mut self, subject: &str, meter: &Meter) -> Result<(ModelRecord, Option<Finding>)> {
         let (paths, files): (Vec<_>, Vec<_>) = self.files()?.into_iter().unzip();
         let key = self.record.key.as_deref().unwrap_or_default();
-        let (digests, hashed) = rayon::join(|| meter.sha256s(&files), || Hashed::read(&self.model, key, meter));
+        let fingerprint = || self.model.as_ref().map(|model| Hashed::read(model, key, meter)).transpose();
+        let (digests, hashed) = rayon::join(|| meter.sha256s(&files), fingerprint);
         for ((path, file), sha256) in paths.into_iter().zip(&files).zip(digests?) {
             let read = self.weights.contains_key(&path);
-            let kind = if read { Kind::of_read(&path) } else { Kind::of(&path) };
+            let kind = match (read, &self.model) {
+                (true, Some(_)) => Kind::of_read(&path),
+                (true, None) => Kind::Other,
+                (false, _) => Kind::of(&path),
+            };
             // A log may well grow meanwhile.
             if kind != Kind::Document {
                 file.confirm_unchanged()?;
@@ -131,7 +165,8 @@ impl Exhibit {
         }
         let mut note = None;
         match hashed {
-            Ok(hashed) => {
+            Ok(None) => {}
+            Ok(Some(hashed)) => {
                 self.record.fingerprint = Some(hashed.fingerprint());
                 self.record.tensors = if self.record.role == subject { hashed.marks() } else { BTreeMap::new() };
             }

@@ -11,12 +11,18 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
+use super::receipt::{self, Request};
 use super::{CompareOptions, Requirement};
 use crate::bytes;
 use crate::fault::{Fault, Result};
+use crate::measure::Meter;
+use crate::package::{Package, Selection};
 use crate::predictions::Predictions;
 use crate::process::{CommandLine, Runner};
 use crate::progress::Progress;
+use crate::receipt::Evidence;
 use crate::report::{Finding, Report, Verdict};
 use terms::Terms;
 
@@ -44,8 +50,18 @@ pub struct ReloadOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
+    /// Where to save a receipt, which [`verify`](crate::verify) can check later.
+    pub receipt: Option<PathBuf>,
     /// Cancels the job, and ends the command.
     pub progress: Progress,
+}
+
+impl ReloadOptions {
+    /// For a receipt. The command is left out, since its words may hold paths and secrets.
+    fn in_force(&self) -> Value {
+        let Self { id_field, field, ignore, rtol, atol, saved, .. } = self;
+        json!({"id_field": id_field, "field": field, "ignore": ignore, "rtol": rtol, "atol": atol, "saved": saved})
+    }
 }
 
 /// Runs `command` without a shell, with `{model}` and `{out}` filled in, and compares the predictions that it writes
@@ -61,7 +77,8 @@ pub fn reload(
     let ReloadOptions { rtol, atol, strict, require, .. } = *options;
     let shared = CompareOptions { rtol, atol, strict, require, ..CompareOptions::default() };
     let mut runner = None;
-    let mut report = super::run("reload", Verdict::Identical, shared.gate(), |report| {
+    let request = Request::new(&options.receipt, &options.progress, || Ok(options.in_force()));
+    let mut report = receipt::run("reload", Verdict::Identical, shared.gate(), request, |report, evidence| {
         let command = CommandLine::new(&words)?;
         command.require("model", "the model to load")?;
         command.require("out", "the folder in which to save the predictions")?;
@@ -75,10 +92,15 @@ pub fn reload(
             runner.insert(Runner::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)?);
         runner.watch("expected file", expect)?;
         runner.watch("model", model)?;
+        if options.receipt.is_some() {
+            cover(model, expect, &options.progress, evidence, report)?;
+        }
         let out = runner.run("reload", &[("model", model.as_os_str())])?;
         expected.file.confirm_unchanged().map_err(|_| rewritten(expect))?;
 
-        let actual = terms.read(bytes::open_local(&saved::find(&out, options.saved.as_deref(), expect, report)?)?)?;
+        let saved = saved::find(&out, options.saved.as_deref(), expect, report)?;
+        evidence.add_transient("output", bytes::locate_local(&saved)?);
+        let actual = terms.read(bytes::open_local(&saved)?)?;
         report.inputs.push(actual.describe("export"));
         let files = [expected.file.clone(), actual.file.clone()];
         compare(expected, actual, &terms, report)?;
@@ -89,6 +111,20 @@ pub fn reload(
         runner.finish(&mut report);
     }
     report
+}
+
+/// The command may load any format, so a model that cannot be read here is covered by the hashes of its files alone.
+fn cover(model: &Path, expect: &Path, progress: &Progress, evidence: &mut Evidence, report: &mut Report) -> Result<()> {
+    match Package::open(bytes::locate_local(model)?, &Selection::default(), &Meter::new(progress.clone())) {
+        Ok(package) => evidence.add("model", &package),
+        Err(fault) => {
+            let message = format!("The receipt holds only the files of the model. {}", fault.message);
+            report.findings.push(Finding::note("no-fingerprint", message));
+            evidence.add_files("model", bytes::locate_local(model)?);
+        }
+    }
+    evidence.add_files("expected", bytes::locate_local(expect)?);
+    Ok(())
 }
 
 fn compare(expected: Predictions, actual: Predictions, terms: &Terms, report: &mut Report) -> Result<()> {

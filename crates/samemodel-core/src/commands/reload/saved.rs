@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-use crate::bytes::{Folder, Locator};
+use crate::bytes::{self, Folder};
 use crate::fault::{Fault, Result};
-use crate::progress::Progress;
 use crate::report::{Finding, Report};
 use crate::{glob, limits, names};
 
 /// The file that `pattern` picks or, without one, the file named like `expect`, or the only one.
 pub fn find(out: &Path, pattern: Option<&str>, expect: &Path, report: &mut Report) -> Result<PathBuf> {
-    let files = files_in(Locator::new(false, &Progress::default()).locate(out)?.folder(), 0)?;
+    let files = files_in(bytes::locate_local(out)?.folder(), 0)?;
     if files.is_empty() {
         return Err(Fault::error("no-output", "The command wrote no file. Make it save its predictions in {out}."));
     }
