@@ -47,11 +47,11 @@ impl Predictions {
         }
     }
 
-    /// Gives the rows their ids, if they have any.
+    /// Gives the rows their ids, if they have any, and refuses duplicates.
     pub fn find_ids(&mut self, id_field: IdField) -> Result<()> {
         match &mut self.content {
             Content::Rows(table) => table.find_ids(id_field),
-            Content::Tensors(_) => Ok(()),
+            Content::Tensors(model) => unpacked::check_ids(self.file.name(), model, id_field),
         }
     }
 

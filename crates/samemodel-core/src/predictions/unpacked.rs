@@ -20,6 +20,18 @@ pub fn read(file: &str, model: &Model, id_field: IdField) -> Result<Table> {
     Ok(Table { is_single_precision: model.tensors().any(|(_, tensor)| tensor.dtype == Dtype::F32), ..table })
 }
 
+/// Looks at the ids alone, since the other tensors may be too large to unpack.
+pub fn check_ids(file: &str, model: &Model, id_field: IdField) -> Result<()> {
+    let ids = model.items.iter().filter(|item| item.name.split('.').any(|key| id_field.is(key))).cloned().collect_vec();
+    match id_field {
+        IdField::Named(name) if ids.is_empty() => {
+            Err(Fault::error("no-id", format!("{file} holds nothing named `{name}`. Check --id-field.")))
+        }
+        // Ids that cannot be unpacked, such as NumPy's strings, are still compared as values.
+        _ => read(file, &Model::of(ids), id_field).map_or(Ok(()), |mut table| table.find_ids(id_field)),
+    }
+}
+
 struct Writer<'a> {
     file: &'a str,
     json: String,
