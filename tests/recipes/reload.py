@@ -356,11 +356,13 @@ def receipts():
     for model, file in [("known", "known/model.safetensors"), ("unknown", "unknown/trees.txt"), ("trees.ubj",) * 2]:
         yield same(f"saved.json {model} --field label --receipt {model}.json", command=command)
         yield step(f"verify {model}.json --strict", 0, "sound")
-        yield step(f"verify {model}.json copy.pt", *((0, "sound") if model == "known" else (2, "error")))
         yield {"overwrite": "saved.json", "with": "other.json"}
         yield step(f"verify {model}.json", 1, "different", says=["saved.json"])
         yield {"overwrite": "saved.json", "with": "answers.json"}
         yield {"overwrite": file, "with": "other.json"}
         yield step(f"verify {model}.json", 1, "different", says=[file], never_says=["saved.json"])
+    yield step("verify known.json copy.pt", 0, "sound")
+    yield step("verify unknown.json copy.pt", 1, "different", says=["trees.txt is missing"])
+    yield step("verify trees.ubj.json copy.pt", 2, "error", says=["no fingerprint"])
     yield different("other.json unknown --receipt failed.json", command=command)
     yield step("verify failed.json", 1, "different", says=["did not pass"])
