@@ -28,6 +28,7 @@ mod model;
 mod names;
 mod package;
 mod pairing;
+mod parts;
 mod predictions;
 mod process;
 mod progress;
@@ -39,8 +40,8 @@ mod settings;
 mod training;
 
 pub use commands::{
-    CheckOptions, CompareOptions, InspectOptions, ParityOptions, Requirement, ResumeOptions, check, compare, inspect,
-    parity, pr, resume,
+    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, Requirement, ResumeOptions, check,
+    compare, inspect, merge, parity, pr, resume,
 };
 pub use commands::{ReloadOptions, reload};
 pub use commands::{VerifyOptions, verify};

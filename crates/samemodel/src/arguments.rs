@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
 
+use crate::merge::{MergeArguments, parse_part};
 use crate::output::{Output, Receipt};
 use crate::parity::ParityArguments;
 use crate::pr::PrArguments;
@@ -88,6 +89,13 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
+    /// What is the verdict of a comparison that ran in parts?
+    Merge {
+        #[command(flatten)]
+        arguments: MergeArguments,
+        #[command(flatten)]
+        output: Output,
+    },
     /// Offer pr and compare for Hugging Face models as a web page
     Serve(ServeArguments),
     /// Print the completion script for a shell
@@ -167,6 +175,10 @@ pub struct CompareArguments {
     require: Option<Required>,
     #[command(flatten)]
     receipt: Receipt,
+
+    /// Do only share I of N, counted from 1; the --json reports of all N are the input of `merge`
+    #[arg(long, value_name = "I/N", value_parser = parse_part, help_heading = "On a cluster")]
+    part: Option<(u32, u32)>,
 }
 
 impl CompareArguments {
@@ -190,6 +202,7 @@ impl CompareArguments {
         options.strict = self.strict;
         options.require = self.require.map(Into::into);
         options.receipt = self.receipt.path;
+        options.part = self.part;
         options.progress = progress;
         options
     }

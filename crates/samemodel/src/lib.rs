@@ -4,6 +4,7 @@
 
 mod arguments;
 mod caller;
+mod merge;
 mod output;
 mod parity;
 mod pr;
@@ -72,6 +73,7 @@ fn execute(command: Command, caller: &mut Caller) -> u8 {
             caller.supervise("resume", &output, |progress| arguments.run(progress))
         }
         Command::Verify { arguments, output } => caller.run("verify", &output, |progress| arguments.run(progress)),
+        Command::Merge { arguments, output } => caller.run("merge", &output, |_| arguments.run()),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

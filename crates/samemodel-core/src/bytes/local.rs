@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use rawzip::ReaderAt;
 
-use super::{Blob, Bytes, Folder, Listed, Place, Provenance, Store};
+use super::{Blob, Bytes, Folder, Listed, Place, Provenance, Store, Version};
 use crate::fault::{Fault, Result};
 
 pub fn locate(path: &Path) -> Result<Place> {
@@ -80,6 +80,17 @@ impl Stamp {
     }
 }
 
+#[cfg(unix)]
+fn inode(metadata: &fs::Metadata) -> String {
+    use std::os::unix::fs::MetadataExt;
+    format!("{}.{}", metadata.ctime(), metadata.ctime_nsec())
+}
+
+#[cfg(not(unix))]
+fn inode(metadata: &fs::Metadata) -> String {
+    format!("{:?}", metadata.created().ok())
+}
+
 struct LocalFile {
     name: String,
     path: PathBuf,
@@ -115,6 +126,24 @@ impl Blob for LocalFile {
 
     fn provenance(&self) -> Option<Provenance> {
         self.provenance.clone()
+    }
+
+    fn version(&self) -> Result<Option<Version>> {
+        // The date of a cached copy is only that of its download.
+        if self.name != self.path.display().to_string() {
+            return Ok(self.provenance.as_ref().map(Provenance::version));
+        }
+        let failed = |error| Fault::io(&self.name, &error);
+        // Nodes may each hold their own copy at one path. Only Linux tells them apart so simply.
+        let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Ok(Some(Version::Dated {
+            modified: self
+                .stamp
+                .modified
+                .map(|time| time.duration_since(UNIX_EPOCH).unwrap_or_else(|it| it.duration())),
+            path: format!("{machine}{}", std::path::absolute(&self.path).map_err(failed)?.display()),
+            inode: inode(&fs::metadata(&self.path).map_err(failed)?),
+        }))
     }
 
     fn confirm_unchanged(&self) -> Result<()> {

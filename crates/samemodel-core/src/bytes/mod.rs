@@ -14,6 +14,7 @@ mod slice;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use cursor::Cursor;
 pub use folder::{Folder, Listed, Store};
@@ -50,10 +51,29 @@ pub trait Blob: Send + Sync {
         None
     }
 
+    /// Of a whole file, if its store tells.
+    fn version(&self) -> Result<Option<Version>> {
+        Ok(None)
+    }
+
     /// Fails if the bytes may have changed since they were opened.
     fn confirm_unchanged(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// What tells one content of a file from another without reading it.
+pub enum Version {
+    /// A hash, or a server's tag.
+    Named(String),
+    Dated {
+        /// Its distance from the epoch.
+        modified: Option<Duration>,
+        /// Names the file's path and this machine.
+        path: String,
+        /// Changes whenever the file at that path is replaced or written to, whatever is done to its date.
+        inode: String,
+    },
 }
 
 pub type Bytes = Arc<dyn Blob>;

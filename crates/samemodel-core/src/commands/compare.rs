@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::comparer::Comparer;
-use super::{CompareOptions, output, receipt};
+use super::{CompareOptions, output, part, receipt};
 use crate::fault::{Fault, Result};
 use crate::package::{Package, Selection};
 use crate::pairing::adapter;
@@ -14,7 +14,9 @@ use crate::training;
 /// Compares two models, each a file, a shard index or a folder. Every failure is in the report.
 pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &CompareOptions) -> Report {
     let locations = [source.as_ref(), export.as_ref()];
-    receipt::run("compare", Verdict::Identical, options.gate(), options.request(), |report, evidence| {
+    let best = if options.part.is_some() { Verdict::Sound } else { Verdict::Identical };
+    receipt::run("compare", best, options.gate(), options.request(), |report, evidence| {
+        let part = part::begin(options, report)?;
         let mut comparer = Comparer::new(options)?;
         let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files };
         let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
@@ -34,16 +36,28 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         if let Some(location) = &options.adapter {
             apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }
-        let rules = comparer.weights(&source, &export, report)?;
-        comparer.settings(&source, &export, report)?;
-        report.findings.extend(training::notes(&report.entries));
-        if let Some(path) = &options.write_rules {
-            output::save_rules(path, rules.as_ref().unwrap_or(&comparer.rules))?;
-            let message = format!("Rules saved in {}. Read them, then prove the model with --rules.", path.display());
-            report.findings.push(Finding::note("rules", message));
+        if let Some(part) = part {
+            return part::compare(part, &comparer, [&source, &export], report);
         }
-        Ok(())
+        comparer.weights(&source, &export, report)?;
+        comparer.settings(&source, &export, report)?;
+        round_off(report, options.write_rules.as_deref(), || comparer.rules.to_toml())
     })
+}
+
+/// The steps that need all entries, and so wait for `merge` when there are parts.
+pub(super) fn round_off(
+    report: &mut Report,
+    write_rules: Option<&Path>,
+    in_force: impl FnOnce() -> String,
+) -> Result<()> {
+    report.findings.extend(training::notes(&report.entries));
+    if let Some(path) = write_rules {
+        output::save_rules(path, &report.proposed_rules.clone().unwrap_or_else(in_force))?;
+        let message = format!("Rules saved in {}. Read them, then prove the model with --rules.", path.display());
+        report.findings.push(Finding::note("rules", message));
+    }
+    Ok(())
 }
 
 fn apply_adapter(
@@ -64,6 +78,7 @@ fn apply_adapter(
     }
     let cast_to = comparer.options.allow_cast.then_some(&export.model);
     adapter::merge(&mut source.model, &adapter.model, folder, cast_to)?;
-    source.files.extend(adapter.files);
+    let config = folder.open_if_present("adapter_config.json")?;
+    source.files.extend(adapter.files.into_iter().chain(config));
     Ok(())
 }

@@ -3,13 +3,18 @@
 use super::CompareOptions;
 use crate::bytes::Locator;
 use crate::fault::Result;
-use crate::judge::{self, tie_flags};
+use crate::judge::{self, Ruling, Task, glance, other_files, tie_flags};
 use crate::measure::{Meter, Tolerance};
+use crate::model::Model;
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
-use crate::pairing::{self, Policy, discovery};
-use crate::report::{Finding, Report, Status};
+use crate::pairing::{self, Plan, Policy, discovery};
+use crate::parts::{Diagnosis, Part, Worksheet};
+use crate::report::{Finding, Report};
 use crate::{settings, training};
+
+/// Enough to span a layer or two.
+const PAIRS_GLANCED_AT: usize = 32;
 
 pub(super) struct Comparer<'a> {
     pub options: &'a CompareOptions,
@@ -54,44 +59,83 @@ impl<'a> Comparer<'a> {
         }
     }
 
-    /// Adds the entries and findings of one pair of models, and returns the rules that it proposes.
-    pub fn weights(&self, source: &Package, export: &Package, report: &mut Report) -> Result<Option<Rules>> {
-        let (models, policy, meter) = ([&source.model, &export.model], self.policy(), &self.meter);
-        let mut plan = pairing::plan(models, &policy, meter)?;
-        self.options.progress.add_failed_on_headers(judge::failed_on_headers(&plan.pairs));
-        let mut judgement = judge::judge(&plan.pairs, &source.model, self.tolerance, meter)?;
-        source.confirm_unchanged().and(export.confirm_unchanged())?;
-        for (role, key) in ["source", "export"].into_iter().zip(&plan.keys) {
-            if let Some(input) = report.inputs.iter_mut().rfind(|input| input.role == role) {
-                input.key.clone_from(key);
-            }
-        }
+    /// Adds the entries, findings and proposed rules of one pair of models.
+    pub fn weights(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
+        self.worksheet(source, export, Part::ONLY)?.enter_in(report);
+        Ok(())
+    }
 
-        let has = |wanted: fn(Status) -> bool| judgement.entries.iter().any(|entry| wanted(entry.status));
-        let has_failed = has(|status| matches!(status, Status::Different | Status::Missing | Status::Extra));
-        if !has_failed && !has(|status| status == Status::Unread) && !plan.compares_a_tensor() && !self.is_training_run
-        {
-            let message = "No tensor was compared, so there is no verdict. Check the paths and the --ignore patterns.";
-            report.findings.push(Finding::error("nothing-compared", message));
-        }
-        report.findings.append(&mut judgement.findings);
-        report.findings.append(&mut plan.findings);
-        let mut rules = None;
-        if has_failed {
-            report.findings.extend(pairing::hint_at_matching_set(models, &policy, meter)?);
-            rules = discovery::propose(&plan, &judgement.entries, models, &policy, meter, &mut report.findings)?;
-        }
+    /// Does all the reading of weights that falls to `part`.
+    pub fn worksheet(&self, source: &Package, export: &Package, part: Part) -> Result<Worksheet> {
+        let models = [&source.model, &export.model];
+        let (mut plan, stands_alone) = self.plan(models, part)?;
+        other_files::excuse_patterns([source, export], &self.options.ignore, &mut plan.findings);
+        let share = if stands_alone { Part::ONLY } else { part };
+        let failed_on_headers = plan.pairs.iter().filter(|pair| judge::fails_on_headers(pair)).count();
+        self.options.progress.add_failed_on_headers(failed_on_headers);
+        let mut rulings = self.rule(&plan, share.tasks(&plan.pairs, self.tolerance), models)?;
         if self.is_training_run || plan.keys == [None, None] && models.into_iter().rev().all(training::is_checkpoint) {
-            training::label(&mut judgement.entries, models);
+            training::label(rulings.iter_mut().map(|ruling| &mut ruling.entry), models);
         }
-        report.entries.append(&mut judgement.entries);
-        report.proposed_rules = rules.as_ref().map(Rules::to_toml);
-        Ok(rules)
+        let is_first_to_fail = match rulings.iter().any(Ruling::has_failed) {
+            true if failed_on_headers > 0 => share.is_first(),
+            true => !self.sees_failure_before(&plan, rulings[0].task.pair)?,
+            false => false,
+        };
+        let diagnosis = is_first_to_fail.then(|| self.diagnose(&plan, &rulings, models)).transpose()?;
+        source.confirm_unchanged().and(export.confirm_unchanged())?;
+        let mut plan = part.outline(&plan);
+        plan.compares_a_tensor |= self.is_training_run;
+        Ok(Worksheet { plan, stands_alone, rulings, diagnosis })
+    }
+
+    /// Pairing may read much, to prove a tie or choose a weight set. So parts plan on samples, which gives them all
+    /// one plan, and share the proof. The flag tells that this part's share of the proof led it to another plan.
+    fn plan<'m>(&self, models: [&'m Model; 2], part: Part) -> Result<(Plan<'m>, bool)> {
+        let plan_with = |meter: &Meter| pairing::plan(models, &self.policy(), meter);
+        if part == Part::ONLY {
+            return Ok((plan_with(&self.meter)?, false));
+        }
+        let (presumed, presumptions) = self.meter.presuming(plan_with)?;
+        let (index, count) = part.index_of_count();
+        if !self.meter.prove(&presumptions.share(index, count))?.contains(&false) {
+            return Ok((presumed, false));
+        }
+        let proved = plan_with(&self.meter)?;
+        let stands_alone = part.outline(&proved) != part.outline(&presumed);
+        Ok((proved, stands_alone))
+    }
+
+    fn rule(&self, plan: &Plan, tasks: Vec<Task>, [source, _]: [&Model; 2]) -> Result<Vec<Ruling>> {
+        judge::rule(&plan.pairs, tasks, source, self.tolerance, &self.meter)
+    }
+
+    /// A failure that this misses costs only time: two parts then make the same diagnosis.
+    fn sees_failure_before(&self, plan: &Plan, pair: usize) -> Result<bool> {
+        glance::any_plainly_fails(&plan.pairs[pair.saturating_sub(PAIRS_GLANCED_AT)..pair], self.tolerance, &self.meter)
+    }
+
+    fn diagnose(&self, plan: &Plan, rulings: &[Ruling], models: [&Model; 2]) -> Result<Diagnosis> {
+        let (policy, meter) = (self.policy(), &self.meter);
+        // A rule is proposed for all transposed tensors at once, whichever part they fell to.
+        let is_judged = |at: &usize| {
+            rulings
+                .binary_search_by_key(at, |ruling| ruling.task.pair)
+                .is_ok_and(|it| rulings[it].task.stretch.is_none())
+        };
+        let elsewhere = (0..plan.pairs.len()).filter(|at| !is_judged(at));
+        let transposed = glance::possibly_transposed(&plan.pairs, elsewhere, self.tolerance, meter)?;
+        let transposed = self.rule(plan, transposed.into_iter().map(Task::whole).collect(), models)?;
+        let entries: Vec<_> = rulings.iter().chain(&transposed).map(|ruling| &ruling.entry).collect();
+
+        let mut findings = Vec::from_iter(pairing::hint_at_matching_set(models, &policy, meter)?);
+        let rules = discovery::propose(plan, &entries, models, &policy, meter, &mut findings)?;
+        Ok(Diagnosis { findings, proposed_rules: rules.as_ref().map(Rules::to_toml) })
     }
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
         let CompareOptions { ignore, weights_only, .. } = self.options;
-        judge::other_files::compare([source, export], ignore, !weights_only, &self.meter, &mut report.findings)?;
+        other_files::compare([source, export], ignore, !weights_only, &self.meter, &mut report.findings)?;
         let (original, exported) = match (&source.layout, &export.layout) {
             _ if self.options.weights_only => return Ok(()),
             (Some(original), Some(exported)) => (original, exported),

@@ -1,7 +1,9 @@
 //! What the user allows in a comparison.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use serde_json::{Value, json};
 use smart_default::SmartDefault;
 
 use crate::bytes;
@@ -19,6 +21,12 @@ pub enum Requirement {
     Identical,
     /// `identical` or `equivalent`.
     Equivalent,
+}
+
+impl Requirement {
+    pub(super) fn verdict(self) -> Verdict {
+        if self == Self::Identical { Verdict::Identical } else { Verdict::Equivalent }
+    }
 }
 
 /// The options of [`compare`], named after the command's flags. The default is an exact comparison.
@@ -61,6 +69,9 @@ pub struct CompareOptions {
     pub require: Option<Requirement>,
     /// Where to save a receipt, which [`verify`](crate::verify) can check later.
     pub receipt: Option<PathBuf>,
+    /// `(i, n)` has `compare` do share `i` of `n`, counted from 1. Its report is no verdict on the model, but its JSON
+    /// is an input of [`merge`](crate::merge). Other commands do all the work.
+    pub part: Option<(u32, u32)>,
     /// Use the user's Hugging Face token, if there is one, and the cache that it may have filled. On by default.
     #[default(true)]
     pub use_token: bool,
@@ -70,9 +81,22 @@ pub struct CompareOptions {
 
 impl CompareOptions {
     pub(super) fn gate(&self) -> Gate {
-        let verdict =
-            |requirement| if requirement == Requirement::Identical { Verdict::Identical } else { Verdict::Equivalent };
-        Gate { strict: self.strict, require: self.require.map(verdict) }
+        Gate { strict: self.strict, require: self.require.map(Requirement::verdict) }
+    }
+
+    /// What the parts of a comparison must agree on, besides the gate, the rules and the files.
+    pub(super) fn by_flag(&self) -> BTreeMap<String, Value> {
+        // Every field is named, so that a new one cannot be forgotten.
+        macro_rules! by_flag {
+            ($($field:ident),*; $($other:ident),*) => {{
+                let Self { $($field,)* $($other: _,)* } = self;
+                [$((format!("--{}", stringify!($field).replace('_', "-")), json!($field))),*].into()
+            }};
+        }
+        by_flag!(
+            rtol, atol, allow_cast, ignore, allow_missing, source_key, export_key, all_files, weights_only, ignore_setting, variant;
+            rename, rules, write_rules, adapter, strict, require, receipt, part, use_token, progress
+        )
     }
 
     pub(super) fn tolerance(&self) -> Result<Tolerance> {

@@ -34,9 +34,9 @@ impl Report {
     }
 }
 
-pub fn save_rules(path: &Path, rules: &Rules) -> Result<()> {
+pub fn save_rules(path: &Path, toml: &str) -> Result<()> {
     let is_toml = |file: &dyn Blob| file.read_text().is_ok_and(|text| !text.trim_start().starts_with('{'));
-    write(path, &rules.to_toml(), "a TOML rules file", |file| is_toml(file) && Rules::read(file).is_ok())
+    write(path, toml, "a TOML rules file", |file| is_toml(file) && Rules::read(file).is_ok())
 }
 
 pub fn save_receipt(path: &Path, receipt: &Receipt) -> Result<()> {

@@ -2,15 +2,15 @@
 
 use itertools::Itertools;
 
-use super::origins;
+use super::origins::Origins;
 use super::outcome::Outcome;
 use super::suspect::{Hypothesis, Suspect};
 use crate::fault::Result;
 use crate::measure::{Meter, Tolerance};
-use crate::model::{Model, Tensor, unravel};
+use crate::model::{Tensor, unravel};
 use crate::report::{Cause, Status};
 
-pub fn explain(outcomes: &mut [Outcome], source: &Model, tolerance: Tolerance, meter: &Meter) -> Result<()> {
+pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance, meter: &Meter) -> Result<()> {
     let is_open = |outcome: &&mut Outcome| outcome.entry.status == Status::Different && outcome.tensors().is_some();
     let mut open: Vec<_> = outcomes.iter_mut().filter(is_open).collect();
     if open.is_empty() {
@@ -20,7 +20,7 @@ pub fn explain(outcomes: &mut [Outcome], source: &Model, tolerance: Tolerance, m
     let hypotheses =
         open.iter().map(|outcome| suspect(outcome).map(|it| it.hypotheses(tolerance)).unwrap_or_default()).collect();
     settle(&mut open, hypotheses, meter)?;
-    let hypotheses = origins::hypotheses(&open, source, meter)?;
+    let hypotheses = origins.hypotheses(&open, meter)?;
     settle(&mut open, hypotheses, meter)?;
     blame_the_order(&mut open, meter)?;
     for outcome in open {

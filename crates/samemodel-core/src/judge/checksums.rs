@@ -2,39 +2,69 @@
 
 use std::sync::Arc;
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
+use serde::{Deserialize, Serialize};
 
 use super::outcome::Outcome;
+use super::ruling::Ruling;
 use crate::bytes::Bytes;
 use crate::fault::Result;
 use crate::measure::Meter;
 use crate::names;
 use crate::report::{Cause, Finding, Status};
 
-/// Checks only tensors whose difference could be damage, since it costs another read.
-pub(super) fn of_suspects(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Finding>> {
-    let could_be_damage = |outcome: &&Outcome| {
+/// A zip record whose bytes do not give the checksum that was stored with them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct CorruptRecord {
+    file: String,
+    stored: u32,
+    found: u32,
+}
+
+impl CorruptRecord {
+    fn of(record: &Bytes, found: u32) -> Option<Self> {
+        let stored = record.checksum().filter(|&stored| stored != found)?;
+        Some(Self { file: record.name().to_owned(), stored, found })
+    }
+}
+
+/// For each outcome. Checks only tensors whose difference could be damage, since it costs another read.
+pub(super) fn of_suspects(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Vec<CorruptRecord>>> {
+    let could_be_damage = |(_, outcome): &(usize, &Outcome)| {
         let cause = outcome.entry.cause;
         outcome.entry.status == Status::Different
             && matches!(cause, None | Some(Cause::FewElements | Cause::Zeroed | Cause::NonFinite | Cause::Unrelated))
     };
-    let suspects = outcomes.iter().filter(could_be_damage).flat_map(|outcome| {
+    let suspects = outcomes.iter().enumerate().filter(could_be_damage).flat_map(|(at, outcome)| {
         let tensors = outcome.tensors().into_iter().flat_map(<[_; 2]>::from);
-        tensors.filter_map(|tensor| Some((tensor.storage()?.clone(), outcome.entry.name())))
+        tensors.filter_map(move |tensor| Some((tensor.storage()?.clone(), at)))
     });
     let suspects = suspects
         .filter(|(record, _)| record.checksum().is_some())
         .unique_by(|(record, _)| Arc::as_ptr(record).cast::<()>());
-    let (records, names): (Vec<_>, Vec<_>) = suspects.unzip();
-    let found = meter.checksums(&records)?;
-    Ok(corrupt_records(records.iter().zip(names).zip(found).map(|((record, name), found)| (record, name, found))))
+    let (records, places): (Vec<_>, Vec<_>) = suspects.unzip();
+    let mut corrupt = vec![Vec::new(); outcomes.len()];
+    for (record, at, found) in izip!(&records, places, meter.checksums(&records)?) {
+        corrupt[at].extend(CorruptRecord::of(record, found));
+    }
+    Ok(corrupt)
+}
+
+/// A record that several tensors share goes by the name of the first.
+pub(super) fn describe(rulings: &[Ruling]) -> Vec<Finding> {
+    let named =
+        rulings.iter().flat_map(|ruling| ruling.corrupt.iter().map(|record| (record.clone(), ruling.entry.name())));
+    by_file(named.unique_by(|(record, _)| record.clone()))
 }
 
 /// From each record, the name of what it holds, and the checksum of its bytes as they are now.
 pub fn corrupt_records<'a>(measured: impl Iterator<Item = (&'a Bytes, &'a str, u32)>) -> Vec<Finding> {
-    let corrupt = measured.filter(|(record, _, found)| record.checksum().is_some_and(|stored| stored != *found));
-    let finding = |group: Vec<(&Bytes, &str, u32)>| {
-        let (file, held) = (group[0].0.name(), names::summary(&group.iter().map(|(_, name, _)| *name).collect_vec()));
+    by_file(measured.filter_map(|(record, name, found)| Some((CorruptRecord::of(record, found)?, name))))
+}
+
+fn by_file<'a>(corrupt: impl Iterator<Item = (CorruptRecord, &'a str)>) -> Vec<Finding> {
+    let finding = |group: Vec<(CorruptRecord, &str)>| {
+        let (file, held) = (&group[0].0.file, names::summary(&group.iter().map(|(_, name)| *name).collect_vec()));
         Finding::broken(
             "checksum",
             format!(
@@ -43,5 +73,5 @@ pub fn corrupt_records<'a>(measured: impl Iterator<Item = (&'a Bytes, &'a str, u
             ),
         )
     };
-    names::group_by(corrupt, |(record, ..)| record.name()).into_iter().map(finding).collect()
+    names::group_by(corrupt, |(record, _)| record.file.clone()).into_iter().map(finding).collect()
 }

@@ -1,38 +1,40 @@
-//! Outcomes in words: grouped by cause, most telling first, with repeated layers folded.
+//! Rulings in words: grouped by cause, most telling first, with repeated layers folded.
 
 use itertools::Itertools;
 
-use super::outcome::{Outcome, at_least};
+use super::outcome::at_least;
+use super::ruling::Ruling;
 use crate::names::{self, FOLD_FROM, counted, figure};
 use crate::report::{Cause, Finding, Stats, Status, Step};
 
-pub fn describe(outcomes: &[Outcome]) -> Vec<Finding> {
-    let failed = outcomes
+pub fn describe(rulings: &[Ruling]) -> Vec<Finding> {
+    let failed = rulings
         .iter()
-        .filter(|outcome| outcome.entry.status >= Status::Different && outcome.entry.status != Status::Ignored);
-    let mut groups = names::group_by(failed, |outcome| {
-        (outcome.entry.status, outcome.entry.cause, names::template(outcome.entry.name()))
+        .filter(|ruling| ruling.entry.status >= Status::Different && ruling.entry.status != Status::Ignored);
+    let mut groups = names::group_by(failed, |ruling| {
+        (ruling.entry.status, ruling.entry.cause, names::template(ruling.entry.name()))
     });
     groups.sort_by_key(|group| {
         (group[0].entry.status, group[0].entry.cause.unwrap_or(Cause::FewElements), group[0].entry.cause.is_none())
     });
     let lines = groups.iter().flat_map(|group| group.chunks(if group.len() < FOLD_FROM { 1 } else { group.len() }));
-    lines.map(of_group).chain(advice(outcomes)).chain(steps(outcomes)).collect()
+    lines.map(of_group).chain(advice(rulings)).chain(steps(rulings)).collect()
 }
 
-fn of_group(group: &[&Outcome]) -> Finding {
+fn of_group(group: &[&Ruling]) -> Finding {
     let (first, entry) = (group[0], &group[0].entry);
-    let folded = || names::fold(group.iter().map(|outcome| outcome.entry.name()));
+    let folded = || names::fold(group.iter().map(|ruling| ruling.entry.name()));
     let mut message = match group.len() {
         1 => format!("{}: {}", entry.name(), first.remark),
-        count if group.iter().all(|outcome| outcome.remark == first.remark) => {
+        count if group.iter().all(|ruling| ruling.remark == first.remark) => {
             format!("{} ({count}): {}", folded(), first.remark)
         }
         count => format!("{} ({count}), such as {}: {}", folded(), entry.name(), first.remark),
     };
-    let has_telling_figures = entry.cause.is_none_or(|cause| cause >= Cause::Unrelated) && first.difference.is_some();
+    let has_telling_figures =
+        entry.cause.is_none_or(|cause| cause >= Cause::Unrelated) && first.largest_error.is_some();
     if has_telling_figures {
-        message += &figures(&group.iter().filter_map(|outcome| outcome.entry.stats.as_deref()).collect_vec());
+        message += &figures(&group.iter().filter_map(|ruling| ruling.entry.stats.as_deref()).collect_vec());
     }
     let code = entry.cause.map_or_else(|| entry.status.to_string(), |cause| cause.to_string());
     if entry.status == Status::Unread { Finding::error(&code, message) } else { Finding::different(&code, message) }
@@ -54,10 +56,10 @@ fn figures(stats: &[&Stats]) -> String {
 }
 
 /// What to do next, once for each kind of failure.
-fn advice(outcomes: &[Outcome]) -> Vec<Finding> {
-    let with = |status: Status| outcomes.iter().filter(move |outcome| outcome.entry.status == status);
+fn advice(rulings: &[Ruling]) -> Vec<Finding> {
+    let with = |status: Status| rulings.iter().filter(move |ruling| ruling.entry.status == status);
     let (rounded, rest): (Vec<_>, Vec<_>) =
-        with(Status::Different).partition(|outcome| outcome.entry.passes_with.as_deref() == Some("--allow-cast"));
+        with(Status::Different).partition(|ruling| ruling.entry.passes_with.as_deref() == Some("--allow-cast"));
     let mut advice = Vec::new();
     if !rounded.is_empty() {
         advice.push(format!(
@@ -65,14 +67,14 @@ fn advice(outcomes: &[Outcome]) -> Vec<Finding> {
             counted(rounded.len(), "tensor")
         ));
     }
-    let is_numeric = |outcome: &&Outcome| {
-        outcome.entry.passes_with.is_some() && outcome.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
+    let is_numeric = |ruling: &&Ruling| {
+        ruling.entry.passes_with.is_some() && ruling.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
     };
     if !rest.is_empty() && rest.iter().all(is_numeric) {
-        let differences = || rest.iter().filter_map(|outcome| outcome.difference);
-        let absolute = at_least(differences().map(|it| it.max_absolute).fold(0.0, f64::max));
-        let relative = Some(differences().map(|it| it.max_relative).fold(0.0, f64::max) * (1.0 + 1e-12))
-            .filter(|&relative| relative < 1.0);
+        let errors = || rest.iter().filter_map(|ruling| ruling.largest_error);
+        let absolute = at_least(errors().map(|it| it.absolute).fold(0.0, f64::max));
+        let relative =
+            Some(errors().map(|it| it.relative).fold(0.0, f64::max) * (1.0 + 1e-12)).filter(|&relative| relative < 1.0);
         let relative = relative.map(|relative| format!(" or --rtol {}", at_least(relative))).unwrap_or_default();
         advice.push(format!("The smallest tolerance that would pass these values is --atol {absolute}{relative}."));
     }
@@ -92,26 +94,22 @@ fn advice(outcomes: &[Outcome]) -> Vec<Finding> {
 }
 
 /// Names each step that a pass rests on.
-fn steps(outcomes: &[Outcome]) -> Vec<Finding> {
-    let passed =
-        || outcomes.iter().filter(|outcome| matches!(outcome.entry.status, Status::Equivalent | Status::Close));
-    let (ties, others): (Vec<_>, Vec<_>) = passed().partition(|outcome| outcome.entry.via.contains(&Step::Tie));
+fn steps(rulings: &[Ruling]) -> Vec<Finding> {
+    let passed = || rulings.iter().filter(|ruling| matches!(ruling.entry.status, Status::Equivalent | Status::Close));
+    let (ties, others): (Vec<_>, Vec<_>) = passed().partition(|ruling| ruling.entry.via.contains(&Step::Tie));
     let mut notes = Vec::new();
-    let tie = |outcome: &&Outcome| {
-        format!("{} = {}", outcome.entry.source.as_deref().unwrap_or_default(), outcome.entry.name())
-    };
+    let tie =
+        |ruling: &&Ruling| format!("{} = {}", ruling.entry.source.as_deref().unwrap_or_default(), ruling.entry.name());
     if !ties.is_empty() {
         notes.push(Finding::note(
             "tie",
             format!("Tied, and stored once: {}.", names::first_few(&ties.iter().map(tie).collect_vec())),
         ));
     }
-    let counts = others.iter().flat_map(|outcome| &outcome.entry.via).counts();
+    let counts = others.iter().flat_map(|ruling| &ruling.entry.via).counts();
     let mut taken: Vec<_> = counts.into_iter().sorted().map(|(step, count)| format!("{step} ({count})")).collect();
-    let by_bits = others
-        .iter()
-        .filter(|outcome| outcome.entry.status == Status::Equivalent && outcome.entry.via.is_empty())
-        .count();
+    let by_bits =
+        others.iter().filter(|ruling| ruling.entry.status == Status::Equivalent && ruling.entry.via.is_empty()).count();
     taken.extend((by_bits > 0).then(|| format!("-0 for 0 or another NaN ({by_bits})")));
     if !taken.is_empty() {
         notes.push(Finding::note("steps", format!("Steps from source to export: {}.", taken.join(", "))));

@@ -8,71 +8,78 @@ use super::suspect::Hypothesis;
 use crate::fault::Result;
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{Dtype, Model, Region, Tensor};
+use crate::pairing::{Expected, Pair, Work};
 use crate::report::Cause;
 
 const SAMPLE_ELEMENTS: u64 = 256;
 const MOST_TRIED: usize = 4;
 
-/// A few values from the middle, since the first row of an embedding is often all zeros.
 fn sample(tensor: &Tensor) -> Tensor {
-    let mut region = Region::whole(tensor.shape());
-    let mut room = SAMPLE_ELEMENTS;
-    for axis in (0..region.extent.len()).rev() {
-        let length = region.extent[axis];
-        region.extent[axis] = length.min(room).max(1);
-        region.start[axis] = (length - region.extent[axis]) / 2;
-        room /= region.extent[axis];
-    }
-    tensor.window(&region)
+    tensor.window(&Region::middle(tensor.shape(), SAMPLE_ELEMENTS))
 }
 
-/// For each outcome, the source tensors of its shape whose sample agrees.
-pub fn hypotheses(open: &[&mut Outcome], source: &Model, meter: &Meter) -> Result<Vec<Vec<Hypothesis>>> {
-    // A single number equals another by chance too often.
-    let actuals = || {
-        open.iter().map(|outcome| outcome.tensors().map(|(_, actual)| actual).filter(|actual| actual.elements() > 1))
-    };
-    let kinds: HashSet<(&[u64], Dtype)> = actuals().flatten().map(|actual| (actual.shape(), actual.dtype)).collect();
-    let dtypes: Vec<_> = kinds.iter().map(|(_, dtype)| *dtype).sorted().dedup().collect();
+/// Where a tensor may have come from: the source as stored, or as a pair arranges it.
+#[derive(Clone, Copy)]
+pub struct Origins<'a> {
+    pub source: &'a Model,
+    pub pairs: &'a [Pair<'a>],
+}
 
-    let in_rule_terms = open.iter().filter(|outcome| !outcome.pair.via.is_empty()).filter_map(|outcome| {
-        let (expected, _) = outcome.tensors()?;
-        Some((format!("what {} should be", outcome.entry.name()), expected))
-    });
-    let stored =
-        source.tensors().filter(|(_, tensor)| dtypes.iter().any(|&dtype| kinds.contains(&(tensor.shape(), dtype))));
-    let known = stored
-        .map(|(name, tensor)| (format!("the source's {name}"), tensor))
-        .chain(in_rule_terms)
-        .filter(|(_, tensor)| tensor.is_readable());
-    let known: Vec<_> = known
-        .cartesian_product(dtypes.iter().copied())
-        .filter(|((_, tensor), dtype)| kinds.contains(&(tensor.shape(), *dtype)))
-        .collect();
+impl Origins<'_> {
+    /// For each outcome, the source tensors of its shape whose sample agrees.
+    pub fn hypotheses(self, open: &[&mut Outcome], meter: &Meter) -> Result<Vec<Vec<Hypothesis>>> {
+        // A single number equals another by chance too often.
+        let actuals = || {
+            open.iter()
+                .map(|outcome| outcome.tensors().map(|(_, actual)| actual).filter(|actual| actual.elements() > 1))
+        };
+        let kinds: HashSet<(&[u64], Dtype)> =
+            actuals().flatten().map(|actual| (actual.shape(), actual.dtype)).collect();
+        let dtypes: Vec<_> = kinds.iter().map(|(_, dtype)| *dtype).sorted().dedup().collect();
 
-    let samples = known.iter().map(|((_, tensor), dtype)| (sample(tensor), *dtype));
-    let samples: Vec<_> = samples.chain(actuals().flatten().map(|actual| (sample(actual), actual.dtype))).collect();
-    let mut prints = meter.prints(&samples)?.into_iter();
-    let mut by_print: HashMap<_, Vec<_>> = HashMap::default();
-    for ((origin, dtype), print) in known.iter().zip(prints.by_ref()) {
-        by_print.entry((origin.1.shape(), *dtype, print)).or_default().push(origin);
+        let in_rule_terms = self.pairs.iter().filter(|_| !kinds.is_empty()).filter_map(|pair| {
+            let Work::Compare { expected, .. } = &pair.work else { return None };
+            let arranged = expected.value().tensor().filter(|_| !matches!(expected, Expected::AsStored(_)))?;
+            Some((format!("what {} should be", pair.export?), arranged))
+        });
+        let stored = self
+            .source
+            .tensors()
+            .filter(|(_, tensor)| dtypes.iter().any(|&dtype| kinds.contains(&(tensor.shape(), dtype))));
+        let known = stored
+            .map(|(name, tensor)| (format!("the source's {name}"), tensor))
+            .chain(in_rule_terms)
+            .filter(|(_, tensor)| tensor.is_readable());
+        let known: Vec<_> = known
+            .cartesian_product(dtypes.iter().copied())
+            .filter(|((_, tensor), dtype)| kinds.contains(&(tensor.shape(), *dtype)))
+            .collect();
+
+        let samples = known.iter().map(|((_, tensor), dtype)| (sample(tensor), *dtype));
+        let samples: Vec<_> = samples.chain(actuals().flatten().map(|actual| (sample(actual), actual.dtype))).collect();
+        let mut prints = meter.prints(&samples)?.into_iter();
+        let mut by_print: HashMap<_, Vec<_>> = HashMap::default();
+        for ((origin, dtype), print) in known.iter().zip(prints.by_ref()) {
+            by_print.entry((origin.1.shape(), *dtype, print)).or_default().push(origin);
+        }
+        let for_one = |(outcome, actual): (&&mut Outcome, Option<&Tensor>)| {
+            let Some(((expected, actual), print)) =
+                actual.and(outcome.tensors()).zip(actual.and_then(|_| prints.next()))
+            else {
+                return Vec::new();
+            };
+            let origins = by_print.get(&(actual.shape(), actual.dtype, print)).into_iter().flatten();
+            let hypothesis = |(description, origin): &(String, &Tensor)| Hypothesis {
+                cause: Some(Cause::Swapped),
+                remark: format!("holds {description}"),
+                claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
+            };
+            origins
+                .filter(|(_, origin)| !std::ptr::eq(*origin, expected))
+                .take(MOST_TRIED)
+                .map(|origin| hypothesis(origin))
+                .collect()
+        };
+        Ok(open.iter().zip(actuals()).map(for_one).collect())
     }
-    let for_one = |(outcome, actual): (&&mut Outcome, Option<&Tensor>)| {
-        let Some(((expected, actual), print)) = actual.and(outcome.tensors()).zip(actual.and_then(|_| prints.next()))
-        else {
-            return Vec::new();
-        };
-        let origins = by_print.get(&(actual.shape(), actual.dtype, print)).into_iter().flatten();
-        let hypothesis = |(description, origin): &(String, &Tensor)| Hypothesis {
-            cause: Some(Cause::Swapped),
-            remark: format!("holds {description}"),
-            claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
-        };
-        origins
-            .filter(|(_, origin)| !std::ptr::eq(*origin, expected))
-            .take(MOST_TRIED)
-            .map(|origin| hypothesis(origin))
-            .collect()
-    };
-    Ok(open.iter().zip(actuals()).map(for_one).collect())
 }

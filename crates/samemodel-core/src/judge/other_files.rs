@@ -13,6 +13,14 @@ use crate::{glob, names, pairing};
 const LOGS: [&str; 10] =
     ["*.log", "*log.txt", "*logs/*", "*tfevents*", "*.csv", "*.jsonl", "*.md", "*.png", "*.out", "*.err"];
 
+/// Pairing sees only the values, so it takes a pattern that names one of these files for unused.
+pub fn excuse_patterns(packages: [&Package; 2], ignore: &[String], findings: &mut Vec<Finding>) {
+    let files = || packages.iter().flat_map(|package| &package.other_files);
+    for pattern in ignore.iter().filter(|pattern| files().any(|file| glob::matches(pattern, &file.path))) {
+        findings.retain(|finding| *finding != pairing::unused_pattern("--ignore", pattern));
+    }
+}
+
 pub fn compare(
     packages: [&Package; 2],
     ignore: &[String],
@@ -24,11 +32,9 @@ pub fn compare(
     let (mut logs, mut unequal) = (Vec::new(), Vec::new());
     for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
         let OtherFile { path, is_setting, .. } = pair.into_left();
-        let patterns = ignore.iter().filter(|pattern| glob::matches(pattern, path)).collect_vec();
-        // Pairing saw only the values, so it took these patterns for unused.
-        patterns.iter().for_each(|it| findings.retain(|finding| *finding != pairing::unused_pattern("--ignore", it)));
+        let is_ignored = ignore.iter().any(|pattern| glob::matches(pattern, path));
         match pair {
-            _ if !patterns.is_empty() || *is_setting && !with_settings => {}
+            _ if is_ignored || *is_setting && !with_settings => {}
             // The settings stage knows which of a package's files may be left out.
             _ if *is_setting && packages.iter().all(|package| has_settings_beside(package, path)) => {}
             EitherOrBoth::Right(_) if *is_setting => {

@@ -36,7 +36,21 @@ impl Claim {
         Self { expected, actual, relation: Relation::Agrees(tolerance) }
     }
 
-    fn is_testable(&self) -> bool {
+    /// The same claim on one box of both tensors, which have one shape. Its relation must not name positions.
+    pub(super) fn within(&self, region: &Region) -> Self {
+        Self {
+            expected: self.expected.window(region),
+            actual: self.actual.window(region),
+            relation: self.relation.clone(),
+        }
+    }
+
+    /// As `within`, on a few elements: true whenever this claim is.
+    pub fn sampled(&self, elements: u64) -> Self {
+        self.within(&Region::middle(self.actual.shape(), elements))
+    }
+
+    pub(super) fn is_testable(&self) -> bool {
         let Self { expected, actual, relation } = self;
         let is_real = |tensor: &Tensor| tensor.dtype.component_width() == tensor.dtype.width();
         expected.lines_up_with(actual)

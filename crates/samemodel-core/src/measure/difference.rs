@@ -135,6 +135,11 @@ impl Difference {
         if tolerance.allow_rounding { self.unexplained } else { self.beyond }
     }
 
+    /// Whether the sums are needed, over the whole tensor.
+    pub(super) fn calls_for_figures(&self) -> bool {
+        self.max_absolute > 0.0 || self.beyond.count > 0
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.bits_differ |= other.bits_differ;
         self.values_differ |= other.values_differ;
@@ -246,6 +251,10 @@ impl<'a> Comparison<'a> {
         Self { expected, actual, slack: None, tolerance }
     }
 
+    pub(super) fn operands(&self) -> Operands<'a> {
+        [self.expected, self.actual].into_iter().chain(self.slack).collect()
+    }
+
     /// Positions are counted within the tile. With `may_skip`, a tile that plainly passes is not summed.
     pub(super) fn of_tile(&self, data: &[&[u8]], may_skip: bool) -> Difference {
         let dtypes = (self.expected.dtype, self.actual.dtype);
@@ -259,14 +268,14 @@ impl<'a> Comparison<'a> {
     }
 }
 
-struct Pass<'a> {
-    comparison: &'a Comparison<'a>,
+pub(super) struct Pass<'a> {
+    pub comparison: &'a Comparison<'a>,
     may_skip: bool,
     is_copy: bool,
 }
 
 impl<'a> Pass<'a> {
-    fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
+    pub fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
         Self { comparison, may_skip, is_copy: comparison.actual.is_copy_of(comparison.expected) }
     }
 }
@@ -275,7 +284,7 @@ impl Job for Pass<'_> {
     type Total = Difference;
 
     fn operands(&self) -> Operands<'_> {
-        [self.comparison.expected, self.comparison.actual].into_iter().chain(self.comparison.slack).collect()
+        self.comparison.operands()
     }
 
     fn visit(&self, tile: &Region, data: &[&[u8]], total: &mut Difference) {
@@ -299,7 +308,7 @@ impl Job for Pass<'_> {
 pub(super) fn measure(comparisons: &[Comparison], progress: &Progress) -> Result<Vec<Difference>> {
     let quick: Vec<_> = comparisons.iter().map(|comparison| Pass::new(comparison, true)).collect();
     let mut differences = sweep::run(&quick, progress)?;
-    let needs_sums = |found: &Difference| found.is_partial && (found.max_absolute > 0.0 || found.beyond.count > 0);
+    let needs_sums = |found: &Difference| found.is_partial && found.calls_for_figures();
     let again: Vec<usize> = differences.iter().positions(needs_sums).collect();
     let full: Vec<_> = again.iter().map(|&index| Pass::new(&comparisons[index], false)).collect();
     for (index, difference) in again.into_iter().zip(sweep::run(&full, progress)?) {

@@ -6,18 +6,22 @@ mod claim;
 mod difference;
 mod fingerprint;
 mod kernel;
+mod presumption;
 mod print;
 mod profile;
 #[cfg(test)]
 mod properties;
 mod sha256;
+mod stretch;
 mod sweep;
 mod tiling;
 
 pub use claim::{Claim, Relation};
 pub use difference::{Comparison, Difference, Tolerance};
+pub use presumption::Presumptions;
 pub use print::Print;
 pub use profile::{Profile, Survey};
+pub use stretch::{Reading, Stretch};
 
 use crate::bytes::Bytes;
 use crate::fault::Result;
@@ -26,11 +30,18 @@ use crate::progress::Progress;
 
 pub struct Meter {
     progress: Progress,
+    presumptions: Option<Presumptions>,
 }
 
 impl Meter {
     pub fn new(progress: Progress) -> Self {
-        Self { progress }
+        Self { progress, presumptions: None }
+    }
+
+    /// Runs `work` with a meter whose `prove` only samples large claims, and returns those that it took as true.
+    pub fn presuming<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<(T, Presumptions)> {
+        let meter = Self { progress: self.progress.clone(), presumptions: Some(Presumptions::default()) };
+        Ok((work(&meter)?, meter.presumptions.unwrap_or_default()))
     }
 
     pub fn progress(&self) -> &Progress {
@@ -42,9 +53,17 @@ impl Meter {
         difference::measure(comparisons, &self.progress)
     }
 
+    /// Reads one stretch of a comparison whose other stretches are read elsewhere.
+    pub fn stretch(&self, comparison: &Comparison, stretch: &Stretch) -> Result<Reading> {
+        stretch::measure(comparison, stretch, &self.progress)
+    }
+
     /// Whether each claim is true of every element. A false one stops at its first counterexample.
     pub fn prove(&self, claims: &[Claim]) -> Result<Vec<bool>> {
-        claim::prove(claims, &self.progress)
+        match &self.presumptions {
+            Some(presumptions) => presumptions.guess(claims, &self.progress),
+            None => claim::prove(claims, &self.progress),
+        }
     }
 
     /// The print of each tensor's values, first rounded to the dtype beside it.

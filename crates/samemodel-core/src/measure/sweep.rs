@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
+use super::stretch::Stretch;
 use super::tiling::Tiling;
 use crate::bytes::{Wants, with_threads_for};
 use crate::fault::Result;
@@ -29,6 +30,11 @@ pub trait Job: Sync {
         Tiling::new(operands)
     }
 
+    /// The tiles to visit, when not all.
+    fn stretch(&self) -> Option<&Stretch> {
+        None
+    }
+
     /// `data` holds `tile` of each operand.
     fn visit(&self, tile: &Region, data: &[&[u8]], total: &mut Self::Total);
 
@@ -42,7 +48,8 @@ pub trait Job: Sync {
 }
 
 fn byte_len(job: &impl Job) -> u64 {
-    job.operands().iter().map(|tensor| tensor.byte_len()).sum()
+    let whole = job.operands().iter().map(|tensor| tensor.byte_len()).sum();
+    job.stretch().map_or(whole, |stretch| whole / stretch.of * (stretch.end - stretch.start))
 }
 
 pub fn run<J: Job>(jobs: &[J], progress: &Progress) -> Result<Vec<J::Total>> {
@@ -97,7 +104,7 @@ impl<'a, J: Job> Sweep<'a, J> {
     }
 
     fn tiles(&self) -> Range<u64> {
-        0..self.tiling.count()
+        self.job.stretch().map_or(0..self.tiling.count(), |stretch| stretch.start..stretch.end)
     }
 
     fn element_bytes(&self) -> u64 {

@@ -99,6 +99,11 @@ impl Tiling {
         self.tile.iter().product()
     }
 
+    /// The number of the tile in which `band` lies.
+    pub fn index_of(&self, band: &Region) -> u64 {
+        (0..self.shape.len()).fold(0, |index, axis| index * self.grid[axis] + band.start[axis] / self.tile[axis])
+    }
+
     pub fn tile(&self, index: u64) -> Region {
         let mut region = Region { start: unravel(index, &self.grid), extent: self.tile.clone() };
         for axis in 0..self.shape.len() {

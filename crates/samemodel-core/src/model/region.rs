@@ -40,6 +40,17 @@ impl Region {
         Self { start: smallvec![0; shape.len()], extent: shape.into() }
     }
 
+    /// At most `elements` from the middle, since the first row of an embedding is often all zeros.
+    pub fn middle(shape: &[u64], mut elements: u64) -> Self {
+        let mut region = Self::whole(shape);
+        for axis in (0..shape.len()).rev() {
+            region.extent[axis] = shape[axis].min(elements);
+            region.start[axis] = (shape[axis] - region.extent[axis]) / 2;
+            elements /= region.extent[axis].max(1);
+        }
+        region
+    }
+
     pub fn elements(&self) -> u64 {
         self.extent.iter().product()
     }

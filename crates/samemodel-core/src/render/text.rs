@@ -115,6 +115,9 @@ impl Text<'_> {
             Verdict::Sound if self.report.command == "inspect" => "read to the end",
             Verdict::Sound if self.report.command == "verify" => "still the model that passed",
             Verdict::Different | Verdict::Broken if self.report.command == "verify" => "the receipt does not hold",
+            Verdict::Sound if self.report.part.is_some() => {
+                "this part ran to the end, which is no verdict on the model"
+            }
             Verdict::Sound => "no fault found",
             Verdict::Different => "not the same model",
             Verdict::Broken => "a model is damaged or contradicts itself",

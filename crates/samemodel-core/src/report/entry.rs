@@ -1,9 +1,9 @@
 //! What became of each tensor or plain value.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The outcome for one entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Status {
@@ -26,7 +26,7 @@ pub enum Status {
 }
 
 /// A step between a source tensor and its export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Step {
@@ -57,7 +57,7 @@ pub enum Step {
 }
 
 /// What happened to a tensor that differs, most telling first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cause {
@@ -97,7 +97,7 @@ pub enum Cause {
 }
 
 /// Error figures of one tensor. A figure that is not finite is `None`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// Elements that fail under the options in force.
@@ -115,13 +115,13 @@ pub struct Stats {
 }
 
 /// One export tensor, or one source tensor that no export tensor accounts for.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// The name in the source, or the first of `sources`.
     pub source: Option<String>,
     /// Every source name, when there are several.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<String>,
     /// The name in the export.
     pub export: Option<String>,

@@ -1,12 +1,12 @@
 //! Errors, warnings and notes in plain words.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Verdict;
 use crate::fault::{Blame, Fault};
 
 /// How much a finding matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Severity {
@@ -19,7 +19,7 @@ pub enum Severity {
 }
 
 /// One thing that the user should know.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// A stable identifier, such as `missing` or a cause.
@@ -81,5 +81,21 @@ impl From<Fault> for Finding {
             Blame::Model => Self::broken(fault.code, fault.message),
             Blame::Circumstance => Self::error(fault.code, fault.message),
         }
+    }
+}
+
+/// For `#[serde(with)]`: findings together with the verdicts that they force, which a report does not show.
+pub mod stored_findings {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{Finding, Verdict};
+
+    pub fn serialize<S: Serializer>(findings: &[Finding], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(findings.iter().map(|finding| (finding, finding.verdict)))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Finding>, D::Error> {
+        let stored = Vec::<(Finding, Option<Verdict>)>::deserialize(deserializer)?;
+        Ok(stored.into_iter().map(|(finding, verdict)| Finding { verdict, ..finding }).collect())
     }
 }

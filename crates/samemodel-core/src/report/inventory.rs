@@ -1,11 +1,11 @@
 //! What a report says of a model by itself.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::names::counted;
 
 /// One model that was read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Input {
     /// `source`, `export` or `model`.

@@ -5,15 +5,17 @@ mod finding;
 mod inventory;
 mod state;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use entry::{Cause, Entry, Stats, Status, Step};
-pub use finding::{Finding, Severity};
+pub use finding::{Finding, Severity, stored_findings};
 pub use inventory::{Content, Input, ValueStats};
 pub use state::StateKind;
 
+use crate::parts::Record;
+
 /// The answer to a command.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verdict {
@@ -23,7 +25,7 @@ pub enum Verdict {
     Equivalent,
     /// Differs only by what the user allowed.
     Close,
-    /// One model was read and no fault was found.
+    /// One model was read and no fault was found, or one part of a comparison ran to the end.
     Sound,
     /// No verdict could be reached.
     Error,
@@ -45,10 +47,18 @@ impl Verdict {
 }
 
 /// What a pass must also satisfy. The verdict stays; only `passed` changes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gate {
     pub strict: bool,
     pub require: Option<Verdict>,
+}
+
+impl Gate {
+    /// Lets through only what both do.
+    pub fn and(self, other: Self) -> Self {
+        let require = self.require.into_iter().chain(other.require).min_by_key(|verdict| verdict.rank());
+        Self { strict: self.strict || other.strict, require }
+    }
 }
 
 /// How many entries have each status.
@@ -127,6 +137,9 @@ pub struct Report {
     /// `source` the reference's value that it was held against. These count for nothing in the verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<Entry>,
+    /// Marks the report of one part of a comparison, and holds what `merge` needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) part: Option<Box<Record>>,
 }
 
 impl Report {
@@ -162,6 +175,7 @@ impl Report {
             proposed_rules: None,
             engine: None,
             nodes: Vec::new(),
+            part: None,
         }
     }
 

@@ -20,7 +20,7 @@ pub fn is_checkpoint(model: &Model) -> bool {
 }
 
 /// Gives each entry the kind of its value. The entries must bear the items' whole names.
-pub fn label(entries: &mut [Entry], [source, export]: [&Model; 2]) {
+pub fn label<'a>(entries: impl IntoIterator<Item = &'a mut Entry>, [source, export]: [&Model; 2]) {
     let items: HashMap<&str, &Item> = export.items.iter().chain(&source.items).map(|it| (&*it.name, it)).collect();
     for entry in entries {
         entry.kind = items.get(entry.source.as_deref().unwrap_or(entry.name())).copied().map(kind_of);

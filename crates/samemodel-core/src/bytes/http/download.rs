@@ -162,6 +162,11 @@ impl HttpFile {
 }
 
 impl Source for HttpFile {
+    /// A tag says nothing across addresses.
+    fn version(&self) -> Option<String> {
+        self.version.as_ref()?.get().filter(|tag| !tag.is_empty()).map(|tag| format!("{} {tag}", self.name))
+    }
+
     fn open(self: Arc<Self>, range: Range<u64>) -> Result<Box<dyn Stream>> {
         Ok(Box::new(Download { answer: Some(self.answer(&range)?), end: range.end, file: self }))
     }

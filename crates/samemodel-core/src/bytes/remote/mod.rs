@@ -13,7 +13,7 @@ pub use blocks::Blocks;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use wants::Wants;
 
-use super::{Blob, Provenance};
+use super::{Blob, Provenance, Version};
 use crate::fault::Result;
 
 /// Set by memory, not by cores: each may hold a task's worth of bytes.
@@ -23,6 +23,11 @@ const THREADS: usize = 8;
 pub trait Source: Send + Sync {
     /// Returns once the server has begun to answer.
     fn open(self: Arc<Self>, range: Range<u64>) -> Result<Box<dyn Stream>>;
+
+    /// What the server calls the content to which all reads are pinned.
+    fn version(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The bytes of one range, from front to back.
@@ -63,6 +68,10 @@ impl Blob for RemoteFile {
 
     fn provenance(&self) -> Option<Provenance> {
         self.provenance.clone()
+    }
+
+    fn version(&self) -> Result<Option<Version>> {
+        Ok(self.provenance.as_ref().map(Provenance::version).or_else(|| self.source.version().map(Version::Named)))
     }
 }
 

@@ -36,10 +36,10 @@ struct Match<'m> {
     arrangement: Arrangement,
 }
 
-/// The rules in force followed by new ones, if any were found.
+/// The rules in force followed by new ones, if any were found. `entries` include all whose cause is `transposed`.
 pub fn propose(
     plan: &Plan,
-    entries: &[Entry],
+    entries: &[&Entry],
     models: [&Model; 2],
     policy: &Policy,
     meter: &Meter,
@@ -59,7 +59,7 @@ pub fn propose(
         side.extend(value.tensor().filter(|tensor| tensor.is_readable()).map(|tensor| Loose { name, tensor }));
     }
     let mut matches = search::by_content(&sources, &exports, meter)?;
-    matches.extend(transposed_in_place(entries));
+    matches.extend(transposed_in_place(plan, entries));
     let (found, outliers) = generalise::rules(&matches, &exports);
     if found.is_empty() {
         return Ok(None);
@@ -82,20 +82,18 @@ pub fn propose(
 }
 
 /// Tensors that kept their names. Their untransposed kin count too, so that one stray layer makes no rule.
-fn transposed_in_place(entries: &[Entry]) -> Vec<Match<'_>> {
+fn transposed_in_place<'m>(plan: &Plan<'m>, entries: &[&Entry]) -> Vec<Match<'m>> {
     // A tensor that goes against one of the user's own rules is a fault, and needs no second rule.
     let is_by_rule = |entry: &Entry| entry.via.iter().any(|step| !matches!(step, Step::Prefix | Step::Cast));
-    let is_transposed = |entry: &Entry| entry.cause == Some(Cause::Transposed) && !is_by_rule(entry);
-    let kinds: HashSet<_> =
-        entries.iter().filter(|entry| is_transposed(entry)).map(|entry| names::template(entry.name())).collect();
-    let kin = entries.iter().filter(|entry| !kinds.is_empty() && kinds.contains(&names::template(entry.name())));
-    kin.filter_map(|entry| {
-        let arrangement = Arrangement { transpose: is_transposed(entry), axis: 0 };
-        Some(Match {
-            sources: smallvec![entry.source.as_deref()?],
-            exports: smallvec![entry.export.as_deref()?],
-            arrangement,
-        })
+    let transposed = entries.iter().filter(|entry| entry.cause == Some(Cause::Transposed) && !is_by_rule(entry));
+    let transposed: HashSet<_> =
+        transposed.filter_map(|entry| entry.source.as_deref().zip(entry.export.as_deref())).collect();
+    let kinds: HashSet<_> = transposed.iter().map(|(_, export)| names::template(export)).collect();
+    let linked = plan.pairs.iter().filter_map(|pair| pair.sources.first().copied().zip(pair.export));
+    let kin = linked.filter(|(_, export)| !kinds.is_empty() && kinds.contains(&names::template(export)));
+    kin.map(|(source, export)| {
+        let arrangement = Arrangement { transpose: transposed.contains(&(source, export)), axis: 0 };
+        Match { sources: smallvec![source], exports: smallvec![export], arrangement }
     })
     .collect()
 }

@@ -51,6 +51,9 @@ impl Page<'_> {
             Verdict::Equivalent => "The same numbers, after steps that lose nothing.",
             Verdict::Close => "Differs only by what was allowed.",
             Verdict::Sound if self.report.command == "inspect" => "Read to the end.",
+            Verdict::Sound if self.report.part.is_some() => {
+                "This part ran to the end, which is no verdict on the model."
+            }
             Verdict::Sound => "No fault was found.",
             Verdict::Different => "Something differs, is missing or is extra.",
             Verdict::Broken => "A model is damaged or contradicts itself.",

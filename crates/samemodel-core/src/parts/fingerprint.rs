@@ -1,0 +1,73 @@
+//! Telling whether two parts read the same file, when neither read all of it.
+
+use serde::{Deserialize, Serialize};
+
+use super::digest;
+use crate::bytes::{Blob, Bytes, Version};
+use crate::fault::{Fault, Result};
+use crate::package::Package;
+use crate::{limits, settings};
+
+/// A file of this size is known by its content, and so is every file of a model of the next.
+const SMALL_FILE_BYTES: u64 = 64 << 10;
+const SMALL_MODEL_BYTES: u64 = 4 << 20;
+/// For a file with no version. It covers those that the Hub keeps in Git, which have no SHA-256.
+const MOST_HASHED_BYTES: u64 = 16 << 20;
+const SAMPLES: u64 = 16;
+const SAMPLE_BYTES: usize = 512;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// For messages only: a copy may lie elsewhere.
+    pub(super) name: String,
+    /// The same for a file and its true copies.
+    pub(super) content: String,
+    /// For a large local file: which path of which machine, and which file stood there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) seat: Option<(String, String)>,
+}
+
+impl Fingerprint {
+    /// Of the weight files and, `with_settings`, of the settings files beside them.
+    pub fn of_package(package: &Package, with_settings: bool) -> Result<Vec<Self>> {
+        let mut files: Vec<Bytes> = package.files.clone();
+        for component in package.layout.iter().filter(|_| with_settings).flat_map(|layout| &layout.components) {
+            for listed in component.folder.list()? {
+                if !listed.is_folder && settings::is_settings_file(&listed.name) {
+                    files.push(component.folder.open(&listed.name)?);
+                }
+            }
+        }
+        let is_small = files.iter().map(|file| file.len()).sum::<u64>() <= SMALL_MODEL_BYTES;
+        files.iter().map(|file| Self::of_file(&**file, is_small || file.len() <= SMALL_FILE_BYTES)).collect()
+    }
+
+    fn of_file(file: &dyn Blob, is_small: bool) -> Result<Self> {
+        let (content, seat) = match file.version()? {
+            Some(Version::Named(name)) => (digest(&(file.len(), name)), None),
+            // Some stores give all their files one date, so the samples must agree too.
+            Some(Version::Dated { modified, path, inode }) if !is_small => {
+                (digest(&(file.len(), modified, samples(file)?)), Some((digest(&path), digest(&inode))))
+            }
+            _ if file.len() <= MOST_HASHED_BYTES => {
+                (digest(blake3::hash(&file.read_vec(0, file.len(), limits::DOCUMENT_BYTES)?).as_bytes()), None)
+            }
+            _ => {
+                let message = format!(
+                    "{} has no ETag or date, so nothing could show that all parts read the same file. Download it, or \
+                     compare without --part.",
+                    file.name()
+                );
+                return Err(Fault::error("unsupported", message));
+            }
+        };
+        Ok(Self { name: file.name().to_owned(), content, seat })
+    }
+}
+
+/// From the start, the end, and evenly between.
+fn samples(file: &dyn Blob) -> Result<Vec<u8>> {
+    let step = (file.len() - SAMPLE_BYTES as u64) / (SAMPLES - 1);
+    let samples = (0..SAMPLES).map(|at| file.read_array::<SAMPLE_BYTES>(at * step));
+    Ok(samples.collect::<Result<Vec<_>>>()?.concat())
+}

@@ -1,0 +1,131 @@
+//! From the results of all parts to those of one machine, unless they do not belong together.
+
+use foldhash::HashMap;
+use itertools::Itertools;
+
+use super::{Results, Stored, Worksheet};
+use crate::fault::{Fault, Result};
+use crate::judge::Ruling;
+use crate::measure::Stretch;
+use crate::names;
+
+pub fn join(mut parts: Vec<Stored>) -> Result<Results> {
+    parts.sort_by_key(|stored| stored.part.number);
+    let first = parts.first().ok_or_else(|| Fault::error("usage", "Give the JSON report of every part."))?;
+    parts.iter().try_for_each(|other| check_alike(first, other))?;
+    check_not_replaced(&parts)?;
+    check_complete(&parts)?;
+    let weights = join_worksheets(&mut parts)?;
+    Ok(Results { weights, ..parts.swap_remove(0).results })
+}
+
+fn mismatch(one: &Stored, other: &Stored, how: &str) -> Fault {
+    Fault::error("part-mismatch", format!("{} and {} are not parts of one comparison: {how}.", one.file, other.file))
+}
+
+fn check_alike(first: &Stored, other: &Stored) -> Result<()> {
+    let refuse = |how: String| Err(mismatch(first, other, &how));
+    let (ours, theirs) = (&first.results, &other.results);
+    if first.part.count != other.part.count {
+        return refuse(format!("they are {} and {}. Remove what an earlier run left", first.part, other.part));
+    }
+    let flags = ours.options.keys().chain(theirs.options.keys()).unique();
+    let flags = flags.filter(|&flag| ours.options.get(flag) != theirs.options.get(flag)).map(String::as_str);
+    let flags = flags
+        .chain((ours.gate != theirs.gate).then_some("--strict or --require"))
+        .chain((ours.rules != theirs.rules).then_some("--rules or --rename"))
+        .join(", ");
+    if !flags.is_empty() {
+        return refuse(format!("their options differ in {flags}. Run every part with the same options"));
+    }
+    for (role, (ours, theirs)) in ["source", "export"].into_iter().zip(ours.files.iter().zip(&theirs.files)) {
+        if ours.len() != theirs.len() {
+            return refuse(format!(
+                "they read other inputs, whose {role}s have {} and {} files",
+                ours.len(),
+                theirs.len()
+            ));
+        }
+        if let Some((ours, theirs)) = ours.iter().zip(theirs).find(|(ours, theirs)| ours.content != theirs.content) {
+            let (name, other_name) = (&ours.name, &theirs.name);
+            let how =
+                if name == other_name { "changed between them".to_owned() } else { format!("is not {other_name}") };
+            let dates = ours
+                .seat
+                .as_ref()
+                .map_or("", |_| ". A copy must keep its modification time, as with cp -p or rsync -a");
+            return refuse(format!("they read other inputs, since the {role}'s {name} {how}{dates}"));
+        }
+    }
+    Ok(())
+}
+
+/// A date can be put back. That another file stands at a path, or that it was written to, shows all the same.
+fn check_not_replaced(parts: &[Stored]) -> Result<()> {
+    let mut seen = HashMap::default();
+    for stored in parts {
+        for file in stored.results.files.iter().flatten() {
+            let Some((path, inode)) = &file.seat else { continue };
+            let (earlier, earlier_inode) = *seen.entry(path).or_insert((stored, inode));
+            if inode != earlier_inode {
+                let how = format!("they read other inputs, since {} was replaced or changed between them", file.name);
+                return Err(mismatch(earlier, stored, &how));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `parts` are sorted, and agree on the count.
+fn check_complete(parts: &[Stored]) -> Result<()> {
+    if let Some([one, other]) = parts.array_windows().find(|[one, other]| one.part == other.part) {
+        let message =
+            format!("Part {} is repeated, in {} and {}. Give each part once.", one.part, one.file, other.file);
+        return Err(Fault::error("part-repeated", message));
+    }
+    let count = parts[0].part.count;
+    let is_missing = |number: &u32| parts.binary_search_by_key(number, |stored| stored.part.number).is_err();
+    let missing = (1..=count).filter(is_missing).map(|number| format!("{number}/{count}")).collect_vec();
+    if !missing.is_empty() {
+        let (how_many, which) = (names::counted(missing.len(), "part"), names::first_few(&missing));
+        let message = format!(
+            "There is no verdict with {how_many} missing: {which}. Run what is missing, then merge all {count}."
+        );
+        return Err(Fault::error("part-missing", message));
+    }
+    Ok(())
+}
+
+fn join_worksheets(parts: &mut [Stored]) -> Result<Worksheet> {
+    if let Some(alone) = parts.iter().position(|stored| stored.results.weights.stands_alone) {
+        return join_one_plan(&mut parts[alone..=alone]);
+    }
+    let digest = |stored: &Stored| stored.results.weights.plan.digest.clone();
+    if let Some(other) = parts.iter().find(|other| digest(other) != digest(&parts[0])) {
+        return Err(mismatch(&parts[0], other, "they paired the tensors in other ways, so their inputs differ"));
+    }
+    join_one_plan(parts)
+}
+
+fn join_one_plan(parts: &mut [Stored]) -> Result<Worksheet> {
+    let plan = parts[0].results.weights.plan.clone();
+    let diagnosis = parts.iter_mut().find_map(|stored| stored.results.weights.diagnosis.take());
+    let all = parts.iter_mut().flat_map(|stored| stored.results.weights.rulings.drain(..));
+    let by_pair = all.sorted_by_key(|ruling| ruling.task.pair).chunk_by(|ruling| ruling.task.pair);
+    let rulings = by_pair.into_iter().filter_map(|(_, rulings)| of_whole_pair(rulings.collect())).collect_vec();
+    // Nothing above is trusted to have dealt out every pair.
+    if !rulings.iter().map(|ruling| ruling.task.pair).eq(0..plan.pairs) {
+        let message = "The parts do not account for every tensor. Run them all again, from the same locations.";
+        return Err(Fault::error("part-mismatch", message));
+    }
+    Ok(Worksheet { plan, stands_alone: false, rulings, diagnosis })
+}
+
+/// A ruling on the whole pair or, if stretches that all pass cover it, the weakest of their passes.
+fn of_whole_pair(mut rulings: Vec<Ruling>) -> Option<Ruling> {
+    if let Some(whole) = rulings.iter().position(|ruling| ruling.task.stretch.is_none()) {
+        return Some(rulings.swap_remove(whole));
+    }
+    let is_covered = Stretch::cover(&rulings.iter().filter_map(|ruling| ruling.task.stretch.as_deref()).collect_vec());
+    rulings.into_iter().max_by_key(|ruling| ruling.entry.status).filter(|_| is_covered)
+}
