@@ -2,6 +2,9 @@
 //!
 //! `tests/README.md` describes the cases and how to write them.
 
+#[path = "cases/in_parts.rs"]
+mod in_parts;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
@@ -250,7 +253,7 @@ fn run_case(case: &Path, engine: Option<&str>) -> Result<(), Failed> {
             if let Some(engine) = engine.filter(|_| !call.args.iter().any(|word| word == "--engine")) {
                 call.args.extend(["--engine", engine].map(String::from));
             }
-            if let Err(failure) = call.check(folder) {
+            if let Err(failure) = call.check(folder).and_then(|()| in_parts::check(&call, folder)) {
                 failures.push(format!(
                     "$ samemodel {}\n{}",
                     call.args.join(" "),
