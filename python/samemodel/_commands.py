@@ -1,11 +1,20 @@
 """The commands, as functions."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Literal, Unpack
 
-from . import _live, _native, _options
+from . import _live, _native, _options, _ray
 from ._live import Model
-from ._options import CheckOptions, CompareOptions, InspectOptions, Location, PrOptions, ResumeOptions, flags
+from ._options import (
+    CheckOptions,
+    CompareOptions,
+    InspectOptions,
+    Location,
+    MergeOptions,
+    PrOptions,
+    ResumeOptions,
+    flags,
+)
 from ._report import Report, concluded
 
 
@@ -14,7 +23,14 @@ def run(command: str, flags: Sequence[str], *arguments: str) -> _native.Report:
 
 
 def compare(
-    source: Model, export: Model, *, allow_missing_frozen: bool = False, **options: Unpack[CompareOptions]
+    source: Model,
+    export: Model,
+    *,
+    allow_missing_frozen: bool = False,
+    cluster: Literal["ray"] | None = None,
+    cluster_parts: int | None = None,
+    part: str | None = None,
+    **options: Unpack[CompareOptions],
 ) -> Report:
     """Does the export hold the same weights as the source, and, for two folders, the same settings?
 
@@ -22,10 +38,20 @@ def compare(
     or NumPy arrays and plain values. `options` are the flags of `samemodel compare`, as in `ignore=["*.inv_freq"]`.
     With `allow_missing_frozen`, the export may lack each of the source's modules whose parameters are all frozen.
 
+    `cluster="ray"` shares the work on saved models among `cluster_parts` Ray tasks, by default four for each node.
+    `part="2/4"` does one share, for another scheduler: its report is no verdict, but its JSON is an input of `merge`.
+
     Raises `Error` when there is no verdict.
     """
     words = flags("compare", CompareOptions, options)
     frozen = _options.switch("allow_missing_frozen", allow_missing_frozen)
+    if cluster is not None or cluster_parts is not None or part is not None:
+        saved = _ray.saved_sides(source, export, frozen)
+        if cluster is None and cluster_parts is None:
+            return concluded(run("compare", words + _options.flag("part", part, str), *saved))
+        if cluster != "ray" or part is not None:
+            raise ValueError(f'Give cluster="ray" without part, or part alone; not {cluster=} and {part=}.')
+        return concluded(_ray.compare(saved, cluster_parts, options))
     with _live.lend_pair(source, export, options.get("variant"), allow_missing_frozen=frozen) as sides:
         return concluded(run("compare", words, *(side.location for side in sides)))
 
@@ -38,6 +64,12 @@ def assert_same(
     if not (report := compare(source, export, allow_missing_frozen=allow_missing_frozen, **options)):
         raise AssertionError(str(report))
     return report
+
+
+def merge(*parts: Location, **options: Unpack[MergeOptions]) -> Report:
+    """What is the verdict of a comparison that ran in parts? Give the file that holds each part's JSON report."""
+    files = [_options.location("Each part", part) for part in parts]
+    return concluded(run("merge", flags("merge", MergeOptions, options), *files))
 
 
 def check(model: Model, **options: Unpack[CheckOptions]) -> Report:

@@ -51,6 +51,10 @@ class CompareOptions(PrOptions, Pairing, total=False):
     ignore_setting: Patterns | None
 
 
+class MergeOptions(Gate, total=False):
+    write_rules: Location | None
+
+
 class CheckOptions(Output, total=False):
     variant: str | None
     strict: bool
