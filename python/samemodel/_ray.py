@@ -37,6 +37,8 @@ def saved_sides(source: object, export: object, allow_missing_frozen: bool) -> l
 def compare(sides: list[str], parts: int | None, options: Mapping[str, Any]) -> _native.Report:
     if parts is not None and int(*_options.values("cluster_parts", parts, int)) < 1:
         raise ValueError(f"cluster_parts must be at least 1, not {parts}.")
+    if options.get("receipt") is not None:
+        raise ValueError("A receipt needs a hash of the whole model, which parts do not make. Leave out cluster.")
     for_merge = _options.only(_options.MergeOptions, options)
     for_parts = {
         name: _from_anywhere(value) if name in LOCATIONS and value is not None else value

@@ -46,6 +46,13 @@ def test_a_part_meets_no_requirement_but_hands_it_on(cluster, small):
     assert cluster("merge", *parts)["passed"]
 
 
+def test_a_part_yields_no_receipt_that_holds(cluster, small):
+    cluster("compare", *small, "--receipt", "receipt.json")
+    assert cluster("verify", "receipt.json", small[1])["passed"]
+    assert cluster("compare", *small, "--part", "1/1", "--receipt", "receipt.json")["verdict"] == "error"
+    assert not cluster("verify", "receipt.json", small[1])["passed"]
+
+
 def test_merge_has_gates_of_its_own(cluster, small):
     renamed = save(cluster.folder / "c", {f"model.layers.{n}.weight": noise(4, 4, seed=n) for n in range(3)})
     parts = [cluster.part(number, 2, small[0], renamed, "--ignore", "nothing") for number in (1, 2)]

@@ -97,7 +97,7 @@ def test_a_worker_that_is_killed_midway(ray, models, hub):
 @pytest.mark.parametrize(("times", "verdict"), [(1, "identical"), (float("inf"), "error")])
 def test_a_part_that_meets_a_network_fault_is_run_again(ray, models, hub, times, verdict):
     address = hub.publish("export", File("export", models[1]))
-    hub.fail(400, times=times)
+    hub.fail("wrong-range", times=times, after=1)
     try:
         report = samemodel.compare(models[0], address, cluster="ray", cluster_parts=1)
     except samemodel.Error as error:

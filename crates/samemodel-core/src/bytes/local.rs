@@ -131,7 +131,7 @@ impl Blob for LocalFile {
     fn version(&self) -> Result<Option<Version>> {
         // The date of a cached copy is only that of its download.
         if self.name != self.path.display().to_string() {
-            return Ok(self.provenance.as_ref().map(Provenance::version));
+            return Ok(self.provenance.as_ref().and_then(Provenance::published_sha256).map(Version::Named));
         }
         let failed = |error| Fault::io(&self.name, &error);
         // Nodes may each hold their own copy at one path. Only Linux tells them apart so simply.

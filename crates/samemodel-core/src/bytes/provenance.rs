@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Version;
-
 /// One way in which a blob is made from another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Derivation {
@@ -31,11 +29,6 @@ impl Provenance {
     /// Of a whole file, in lower case.
     pub fn published_sha256(&self) -> Option<String> {
         self.steps.is_empty().then(|| self.sha256.to_ascii_lowercase())
-    }
-
-    /// Of the file itself.
-    pub(super) fn version(&self) -> Version {
-        Version::Named(self.sha256.to_string())
     }
 
     pub fn then(mut self, step: Derivation) -> Self {

@@ -1,9 +1,7 @@
 //! What the user allows in a comparison.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
 use smart_default::SmartDefault;
 
 use crate::bytes;
@@ -82,21 +80,6 @@ pub struct CompareOptions {
 impl CompareOptions {
     pub(super) fn gate(&self) -> Gate {
         Gate { strict: self.strict, require: self.require.map(Requirement::verdict) }
-    }
-
-    /// What the parts of a comparison must agree on, besides the gate, the rules and the files.
-    pub(super) fn by_flag(&self) -> BTreeMap<String, Value> {
-        // Every field is named, so that a new one cannot be forgotten.
-        macro_rules! by_flag {
-            ($($field:ident),*; $($other:ident),*) => {{
-                let Self { $($field,)* $($other: _,)* } = self;
-                [$((format!("--{}", stringify!($field).replace('_', "-")), json!($field))),*].into()
-            }};
-        }
-        by_flag!(
-            rtol, atol, allow_cast, ignore, allow_missing, source_key, export_key, all_files, weights_only, ignore_setting, variant;
-            rename, rules, write_rules, adapter, strict, require, receipt, part, use_token, progress
-        )
     }
 
     pub(super) fn tolerance(&self) -> Result<Tolerance> {

@@ -2,12 +2,14 @@
 
 use std::mem::take;
 
+use serde_json::Value;
+
 use super::CompareOptions;
 use super::comparer::Comparer;
 use crate::fault::{Fault, Result};
 use crate::names::counted;
 use crate::package::Package;
-use crate::parts::{Fingerprint, Part, Record, Results};
+use crate::parts::{Identity, Part, Record, Results};
 use crate::report::{Finding, Report};
 
 /// Marks the report as that of a part which has not run to the end.
@@ -29,7 +31,7 @@ pub(super) fn begin(options: &CompareOptions, report: &mut Report) -> Result<Opt
 
 pub(super) fn compare(part: Part, comparer: &Comparer, packages: [&Package; 2], report: &mut Report) -> Result<()> {
     let (options, [source, export]) = (comparer.options, packages);
-    let [source_files, export_files] = packages.map(|package| Fingerprint::of_package(package, !options.weights_only));
+    let [source_files, export_files] = packages.map(|package| Identity::of_package(package, !options.weights_only));
     let files = [source_files?, export_files?];
     let weights = comparer.worksheet(source, export, part)?;
     let on_opening = take(&mut report.findings);
@@ -45,8 +47,10 @@ pub(super) fn compare(part: Part, comparer: &Comparer, packages: [&Package; 2], 
          all to `samemodel merge`."
     );
     report.findings.push(Finding::note("part", message));
+    let in_force = options.in_force()?;
+    let by_flag = |(name, value): (&String, &Value)| (format!("--{}", name.replace('_', "-")), value.to_string());
     let results = Results {
-        options: options.by_flag(),
+        options: in_force.as_object().into_iter().flatten().map(by_flag).collect(),
         gate: options.gate(),
         rules: comparer.rules.to_toml(),
         inputs: report.inputs.clone(),

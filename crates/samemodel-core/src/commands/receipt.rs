@@ -110,6 +110,8 @@ impl CompareOptions {
             adapter: _,
             strict: _,
             require: _,
+            // A part has no receipt.
+            part: _,
             // No verdict depends on these.
             write_rules: _,
             receipt: _,

@@ -31,10 +31,7 @@ fn check_alike(first: &Stored, other: &Stored) -> Result<()> {
     }
     let flags = ours.options.keys().chain(theirs.options.keys()).unique();
     let flags = flags.filter(|&flag| ours.options.get(flag) != theirs.options.get(flag)).map(String::as_str);
-    let flags = flags
-        .chain((ours.gate != theirs.gate).then_some("--strict or --require"))
-        .chain((ours.rules != theirs.rules).then_some("--rules or --rename"))
-        .join(", ");
+    let flags = flags.chain((ours.gate != theirs.gate).then_some("--strict or --require")).join(", ");
     if !flags.is_empty() {
         return refuse(format!("their options differ in {flags}. Run every part with the same options"));
     }

@@ -4,14 +4,14 @@
 //! machine fills in by itself, and the report is made from it in the same way.
 
 mod deal;
-mod fingerprint;
+mod identity;
 mod join;
 mod record;
 mod worksheet;
 
 use std::fmt;
 
-pub use fingerprint::Fingerprint;
+pub use identity::Identity;
 pub use join::join;
 pub use record::{Record, Results, Stored};
 pub use worksheet::{Diagnosis, Worksheet};

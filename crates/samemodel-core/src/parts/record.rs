@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Fingerprint, Part, Worksheet, digest};
+use super::{Identity, Part, Worksheet, digest};
 use crate::fault::{Fault, Result};
 use crate::report::{Finding, Gate, Input, Verdict, stored_findings};
 use crate::{bytes, formats};
@@ -30,13 +30,13 @@ pub struct Record {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Results {
     /// By flag, each option that can change the report.
-    pub options: BTreeMap<String, Value>,
+    pub options: BTreeMap<String, String>,
     pub gate: Gate,
     /// In force, as TOML.
     pub rules: String,
     pub inputs: Vec<Input>,
     /// Of the source and of the export.
-    pub files: [Vec<Fingerprint>; 2],
+    pub files: [Vec<Identity>; 2],
     #[serde(with = "stored_findings")]
     pub on_opening: Vec<Finding>,
     pub weights: Worksheet,

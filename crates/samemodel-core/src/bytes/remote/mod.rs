@@ -71,7 +71,8 @@ impl Blob for RemoteFile {
     }
 
     fn version(&self) -> Result<Option<Version>> {
-        Ok(self.provenance.as_ref().map(Provenance::version).or_else(|| self.source.version().map(Version::Named)))
+        let sha256 = self.provenance.as_ref().and_then(Provenance::published_sha256);
+        Ok(sha256.or_else(|| self.source.version()).map(Version::Named))
     }
 }
 

@@ -17,7 +17,7 @@ const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint {
+pub struct Identity {
     /// For messages only: a copy may lie elsewhere.
     pub(super) name: String,
     /// The same for a file and its true copies.
@@ -27,7 +27,7 @@ pub struct Fingerprint {
     pub(super) seat: Option<(String, String)>,
 }
 
-impl Fingerprint {
+impl Identity {
     /// Of the weight files and, `with_settings`, of the settings files beside them.
     pub fn of_package(package: &Package, with_settings: bool) -> Result<Vec<Self>> {
         let mut files: Vec<Bytes> = package.files.clone();
