@@ -171,3 +171,18 @@ def test_the_whole_process_group_ends(resume, ending):
     assert process.returncode == 2
     assert said(report, "timeout" if ending == "timeout" else "cancelled")
     wait_until(lambda: not any(map(is_running, Path(resume.folder, "pids").read_text().split())))
+
+
+def test_a_receipt_vouches_for_the_starting_checkpoint(resume):
+    def verify():
+        return subprocess.run([resume.binary, "verify", "--strict", "receipt.json"], cwd=resume.folder).returncode
+
+    assert resume("", "--receipt receipt.json")["passed"]
+    text = (resume.folder / "receipt.json").read_text()
+    start, whole, resumed = json.loads(text)["predicate"]["models"]
+    assert whole["fingerprint"] == resumed["fingerprint"] != start["fingerprint"]
+    assert [len(it["files"]) for it in (start, whole, resumed)] == [4, 4, 4]
+    assert "samemodel-" not in text
+    assert verify() == 0
+    trainer.write_tensors(resume.folder / "start/optimizer.safetensors", momentum=[0.0] * 4)
+    assert verify() == 1

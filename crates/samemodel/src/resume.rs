@@ -6,6 +6,7 @@ use clap::Args;
 use samemodel_core::{Progress, Report, ResumeOptions};
 
 use crate::arguments::Required;
+use crate::output::Receipt;
 use crate::user_command::UserCommand;
 
 const PLACEHOLDERS: &str = "\
@@ -71,6 +72,8 @@ pub struct ResumeArguments {
     require: Option<Required>,
 
     #[command(flatten)]
+    receipt: Receipt,
+    #[command(flatten)]
     command: UserCommand,
 }
 
@@ -84,7 +87,7 @@ impl ResumeArguments {
         (options.weights_only, options.ignore_setting) = (self.weights_only, self.ignore_setting);
         (options.timeout, options.work_dir) = (self.command.timeout, self.command.work_dir);
         (options.strict, options.require) = (self.strict, self.require.map(Into::into));
-        options.progress = progress;
+        (options.receipt, options.progress) = (self.receipt.path, progress);
         samemodel_core::resume(&self.from, &self.command.words, &options)
     }
 }

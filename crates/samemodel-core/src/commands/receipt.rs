@@ -10,11 +10,13 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{CompareOptions, output};
+use crate::bytes;
 use crate::fault::Result;
 use crate::measure::Meter;
+use crate::package::{Package, Selection};
 use crate::progress::Progress;
 use crate::receipt::{Evidence, Receipt};
-use crate::report::{Gate, Report, Verdict};
+use crate::report::{Finding, Gate, Report, Verdict};
 
 /// The wish for a receipt.
 pub struct Request<'a> {
@@ -75,6 +77,20 @@ pub fn run(
         models,
     };
     report.unless_unsaved(output::save_receipt(path, &receipt))
+}
+
+/// For the model that a user's command loads. That may be in any format, so one that cannot be read here is covered by
+/// the hashes of its files alone.
+pub fn cover_loaded(model: &Path, progress: &Progress, evidence: &mut Evidence, report: &mut Report) -> Result<()> {
+    match Package::open(bytes::locate_local(model)?, &Selection::default(), &Meter::new(progress.clone())) {
+        Ok(package) => evidence.add("model", &package),
+        Err(fault) => {
+            let message = format!("The receipt holds only the files of the model. {}", fault.message);
+            report.findings.push(Finding::note("no-fingerprint", message));
+            evidence.add_files("model", bytes::locate_local(model)?);
+        }
+    }
+    Ok(())
 }
 
 fn tally(report: &Report) -> BTreeMap<String, BTreeMap<String, u64>> {

@@ -68,6 +68,14 @@ impl Evidence {
         }
     }
 
+    /// As `add_transient`, for a model.
+    pub fn add_transient_model(&mut self, role: &str, package: &Package) {
+        self.add(role, package);
+        if let Some(Ok(exhibit)) = self.exhibits.last_mut() {
+            exhibit.record.folder = None;
+        }
+    }
+
     /// Hashes everything. A model that cannot be hashed is left out, and is an error in `report`.
     pub fn into_records(self, meter: &Meter, report: &mut Report) -> Vec<ModelRecord> {
         let mut exhibits = Vec::new();

@@ -17,12 +17,10 @@ use super::receipt::{self, Request};
 use super::{CompareOptions, Requirement};
 use crate::bytes;
 use crate::fault::{Fault, Result};
-use crate::measure::Meter;
-use crate::package::{Package, Selection};
 use crate::predictions::Predictions;
 use crate::process::{CommandLine, Runner};
 use crate::progress::Progress;
-use crate::receipt::Evidence;
+
 use crate::report::{Finding, Report, Verdict};
 use terms::Terms;
 
@@ -93,7 +91,8 @@ pub fn reload(
         runner.watch("expected file", expect)?;
         runner.watch("model", model)?;
         if options.receipt.is_some() {
-            cover(model, expect, &options.progress, evidence, report)?;
+            receipt::cover_loaded(model, &options.progress, evidence, report)?;
+            evidence.add_files("expected", bytes::locate_local(expect)?);
         }
         let out = runner.run("reload", &[("model", model.as_os_str())])?;
         expected.file.confirm_unchanged().map_err(|_| rewritten(expect))?;
@@ -111,20 +110,6 @@ pub fn reload(
         runner.finish(&mut report);
     }
     report
-}
-
-/// The command may load any format, so a model that cannot be read here is covered by the hashes of its files alone.
-fn cover(model: &Path, expect: &Path, progress: &Progress, evidence: &mut Evidence, report: &mut Report) -> Result<()> {
-    match Package::open(bytes::locate_local(model)?, &Selection::default(), &Meter::new(progress.clone())) {
-        Ok(package) => evidence.add("model", &package),
-        Err(fault) => {
-            let message = format!("The receipt holds only the files of the model. {}", fault.message);
-            report.findings.push(Finding::note("no-fingerprint", message));
-            evidence.add_files("model", bytes::locate_local(model)?);
-        }
-    }
-    evidence.add_files("expected", bytes::locate_local(expect)?);
-    Ok(())
 }
 
 fn compare(expected: Predictions, actual: Predictions, terms: &Terms, report: &mut Report) -> Result<()> {

@@ -12,6 +12,7 @@ pub use options::ResumeOptions;
 
 use self::assertion::Assertion;
 use self::trial::Trial;
+use super::receipt::{self, Request};
 use crate::fault::{Fault, Result};
 use crate::process::{CommandLine, Runner};
 use crate::report::{Report, Verdict};
@@ -21,7 +22,8 @@ use crate::report::{Report, Verdict};
 pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &ResumeOptions) -> Report {
     let words: Vec<OsString> = command.iter().map(Into::into).collect();
     let (comparison, mut runner) = (options.comparison(), None);
-    let mut report = super::run("resume", Verdict::Identical, comparison.gate(), |report| {
+    let request = Request::new(&options.receipt, &options.progress, || options.in_force());
+    let mut report = receipt::run("resume", Verdict::Identical, comparison.gate(), request, |report, evidence| {
         let command = CommandLine::new(&words)?;
         options.validate(command)?;
         comparison.tolerance()?;
@@ -31,7 +33,10 @@ pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &R
         let runner = Runner::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)
             .map(|made| runner.insert(made))?;
         runner.watch("starting checkpoint", &start)?;
-        Trial { runner, options, comparison: &comparison, start: &start, command }.hold(&assertions, report)
+        if options.receipt.is_some() {
+            receipt::cover_loaded(&start, &options.progress, evidence, report)?;
+        }
+        Trial { runner, options, comparison: &comparison, start: &start, command }.hold(&assertions, report, evidence)
     });
     if let Some(runner) = runner {
         runner.finish(&mut report);

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
 use crate::commands::{CompareOptions, Requirement};
 use crate::fault::{Fault, Result};
 use crate::process::CommandLine;
@@ -42,6 +44,8 @@ pub struct ResumeOptions {
     pub strict: bool,
     /// Do not pass with a weaker verdict.
     pub require: Option<Requirement>,
+    /// Where to save a receipt, which vouches for the starting checkpoint.
+    pub receipt: Option<PathBuf>,
     /// Watches or cancels the job.
     pub progress: Progress,
 }
@@ -63,6 +67,16 @@ impl ResumeOptions {
             progress,
             ..CompareOptions::default()
         }
+    }
+
+    /// For a receipt. The command is left out, since its words may hold paths and secrets.
+    pub(super) fn in_force(&self) -> Result<Value> {
+        let (Self { steps, stop_after, start_step, saved, assert, .. }, mut options) =
+            (self, self.comparison().in_force()?);
+        (options["steps"], options["stop_after"], options["start_step"]) =
+            (json!(steps), json!(stop_after), json!(start_step));
+        (options["saved"], options["assert"]) = (json!(saved), json!(assert));
+        Ok(options)
     }
 
     pub(super) fn validate(&self, command: CommandLine) -> Result<()> {

@@ -12,6 +12,7 @@ use crate::commands::comparer::Comparer;
 use crate::fault::{Fault, Result};
 use crate::names::{self, counted};
 use crate::process::{CommandLine, Runner};
+use crate::receipt::Evidence;
 use crate::report::{Entry, Finding, Gate, Report, StateKind, Status, Verdict};
 use crate::training;
 
@@ -27,7 +28,7 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    pub fn hold(&self, assertions: &[Assertion], report: &mut Report) -> Result<()> {
+    pub fn hold(&self, assertions: &[Assertion], report: &mut Report, evidence: &mut Evidence) -> Result<()> {
         let ResumeOptions { steps, stop_after, .. } = *self.options;
         let began = Instant::now();
         let whole = self.train("uninterrupted", self.start, 0..steps, None)?;
@@ -50,6 +51,7 @@ impl Trial<'_> {
         }
         for (checkpoint, role) in [(&whole, "source"), (&resumed, "export")] {
             crate::commands::introduce(&checkpoint.package, role, &checkpoint.path, report);
+            evidence.add_transient_model(role, &checkpoint.package);
         }
         let message = format!(
             "The source trained {} without a break. The export stopped after {stop_after} and went on in a new process.",
