@@ -188,3 +188,33 @@ impl Exhibit {
         Ok((self.record, note))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::bytes::Locator;
+    use crate::package::Selection;
+    use crate::progress::Progress;
+
+    #[test]
+    fn a_file_written_between_the_check_and_the_hashing_is_an_error() {
+        let weights = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/quickstart/model.safetensors");
+        for (written, is_error) in
+            [("model.safetensors", true), ("config.json", true), ("vocab.txt", true), ("README.md", false)]
+        {
+            let (folder, meter) = (tempfile::tempdir().unwrap(), Meter::new(Progress::default()));
+            fs::copy(weights, folder.path().join("model.safetensors")).unwrap();
+            fs::write(folder.path().join("config.json"), "{}").unwrap();
+            let place = Locator::new(false, meter.progress()).locate(folder.path()).unwrap();
+            let mut evidence = Evidence::new(&folder.path().join("receipt.json"));
+            evidence.add("model", &Package::open(place, &Selection::default(), &meter).unwrap());
+
+            fs::write(folder.path().join(written), vec![b' '; 1 << 16]).unwrap();
+            let mut report = Report::open("check");
+            assert_eq!(evidence.into_records(&meter, &mut report).is_empty(), is_error, "{written}");
+            assert_eq!(report.findings.iter().any(|finding| finding.code == "changed"), is_error, "{written}");
+        }
+    }
+}
