@@ -7,7 +7,7 @@ PyTorch and NumPy are imported only by the calls that need them.
 """
 
 from . import _native
-from ._commands import assert_same, check, compare, inspect, merge, pr, resume
+from ._commands import assert_same, check, compare, inspect, merge, pr, reload, resume
 from ._export import export_onnx
 from ._parity import parity, record
 from ._report import Counts, Entry, Error, Finding, Report
@@ -28,5 +28,6 @@ __all__ = [
     "parity",
     "pr",
     "record",
+    "reload",
     "resume",
 ]

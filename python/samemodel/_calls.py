@@ -52,9 +52,8 @@ class Call:
     def tensors(self) -> Named:
         return dict(_leaves(self.args | self.kwargs, ""))
 
-    def map(self, change: Callable[[torch.Tensor], Any], other: Callable[[Any], Any] = lambda value: value) -> Call:
-        """With `change` applied to each tensor, and `other` to each value that is no tensor or container."""
-        return Call(_mapped(self.args, change, other), _mapped(self.kwargs, change, other))
+    def map(self, change: Callable[[torch.Tensor], Any]) -> Call:
+        return Call(_mapped(self.args, change), _mapped(self.kwargs, change))
 
     def outputs(self, module: torch.nn.Module) -> Named:
         """Inputs and outputs are copied, since a module may write to the one and use the other again."""
@@ -141,11 +140,11 @@ def _cached(cache: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for at, layers in enumerate(zip(*(getattr(part, "layers", ()) for part in parts.values()), strict=False)):
         for part, layer in zip(parts, layers, strict=True):
             for kind in "key", "value":
-                if _is_array(tensor := getattr(layer, kind + "s", None)):
+                if (tensor := getattr(layer, kind + "s", None)) is not None:
                     yield CacheName(f"present.{at}.{part}{kind}"), tensor
 
 
-def _mapped(value: Any, change: Callable[[torch.Tensor], Any], other: Callable[[Any], Any]) -> Any:
+def _mapped(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     import torch
 
     if _is_array(value):
@@ -154,8 +153,8 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], Any], other: Callable[[
             raise ValueError("An input is on the meta device and has no values.")
         return change(tensor)
     if isinstance(value, Mapping):
-        return {key: _mapped(member, change, other) for key, member in value.items()}
+        return {key: _mapped(member, change) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        members = [_mapped(member, change, other) for member in value]
+        members = [_mapped(member, change) for member in value]
         return value._make(members) if hasattr(value, "_make") else type(value)(members)
-    return other(value)
+    return value

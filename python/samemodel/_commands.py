@@ -12,6 +12,7 @@ from ._options import (
     Location,
     MergeOptions,
     PrOptions,
+    ReloadOptions,
     ResumeOptions,
     flags,
 )
@@ -93,6 +94,15 @@ def pr(repository: str, number: int | None = None, **options: Unpack[PrOptions])
     """
     arguments = [_options.location("repository", repository), *_options.values("number", number, int)]
     return concluded(run("pr", flags("pr", PrOptions, options), *arguments))
+
+
+def reload(model: Location, expect: Location, command: Sequence[Location], **options: Unpack[ReloadOptions]) -> Report:
+    """Does a fresh process give the predictions that are saved in `expect`?
+
+    `command` loads `{model}` and writes its predictions into `{out}`. `options` are the flags of `samemodel reload`.
+    """
+    words = [f"--model={_options.location('model', model)}", f"--expect={_options.location('expect', expect)}"]
+    return concluded(run("reload", words + flags("reload", ReloadOptions, options), *_options.command(command)))
 
 
 def resume(

@@ -66,9 +66,11 @@ def export_onnx(
         if weights is not None:
             loaded = _loading.load(module, weights, [*pairing, *lenient], options.get("variant"))
         [case] = _parity.run_cases(module, [call])
+        # One tensor given twice would be traced as one input.
+        call = call.map(lambda tensor: tensor.detach().clone())
         if dynamic_shapes is None and dynamic_batch:
             call = _seeded.for_tracing(call)
-            dynamic_shapes = _batch_axes(call)
+            dynamic_shapes = _batch_axes(module, call)
         settings = {
             "input_names": list(_parity.renamed("input", case.inputs, input_names)),
             "output_names": list(_parity.renamed("output", _parity.without_caches(case.outputs), output_names)),
@@ -91,11 +93,14 @@ def export_onnx(
     return report
 
 
-def _batch_axes(call: Call) -> tuple[Any, ...]:
-    """The arguments' own structure, with each tensor's dynamic axes in its place."""
-    size = _seeded.batch_size(call)
-    axes = call.map(lambda tensor: {0: "batch"} if _seeded.is_batched(tensor, size) else None, lambda _: None)
-    return (*axes.args.values(), *axes.kwargs.values())
+def _batch_axes(module: torch.nn.Module, call: Call) -> Any:
+    import torch
+
+    size, shapes = _seeded.batch_size(call), torch.export.ShapesCollection()
+    for tensor in call.tensors().values():
+        if _seeded.is_batched(tensor, size):
+            shapes[tensor] = {0: "batch"}
+    return shapes.dynamic_shapes(module, tuple(call.args.values()), call.kwargs)
 
 
 def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -> None:
@@ -105,8 +110,6 @@ def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -
     def flatten(_module: object, _args: object, result: object) -> tuple[torch.Tensor, ...]:
         return tuple(_parity.without_caches(_calls.named_outputs(result)).values())
 
-    # One tensor given twice would be traced as one input.
-    call = call.map(torch.clone)
     # The exporter refuses output classes that it does not know, such as a transformers cache.
     with module.register_forward_hook(flatten):
         program = torch.onnx.export(
@@ -123,7 +126,8 @@ def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -
 
 
 def _check_weights(module: torch.nn.Module, staged: str, flags: Sequence[str]) -> list[_native.Report]:
-    if not (checked := run("check", [], staged)).passed:
+    checked = run("check", [], staged)
+    if not checked.passed or not module.state_dict():
         return [checked]
     with _live.lend("module", module) as source:
         return [checked, run("compare", flags, source, staged)]

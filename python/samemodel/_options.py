@@ -80,6 +80,11 @@ class UserCommand(Tolerance, Gate, total=False):
     work_dir: Location | None
 
 
+class ReloadOptions(UserCommand, total=False):
+    id_field: str | None
+    field: Patterns | None
+
+
 class ResumeOptions(UserCommand, total=False):
     start_step: int | None
     assert_: Patterns | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from . import _calls, _extras, _live, _native, _options
 from ._calls import Call, Input, Named
@@ -41,7 +41,7 @@ def record(
     destination = Path(_options.location("path", path))
     if destination.suffix not in (".pt", ".pth"):
         _extras.require("record", "torch", "numpy", *["safetensors"] * (destination.suffix != ".npz"))
-    recording = {}
+    recording: Named = {}
     for number, case in enumerate(run_cases(module, calls_of(module, inputs))):
         outputs = case.outputs if len(output_names or ()) == len(case.outputs) else without_caches(case.outputs)
         named = Case(renamed("input", case.inputs, input_names), renamed("output", outputs, output_names))
@@ -86,7 +86,7 @@ def against_module(
     opened, input_names, output_names = _native.graph_names(model)
     if not opened.passed:
         return opened
-    recording = {}
+    recording: Named = {}
     for name, case in zip(calls, run_cases(module, calls.values()), strict=True):
         # A decoder returns its cache by default, and most graphs are exported without it.
         wants_cache = len(output_names) > len(without_caches(case.outputs))
@@ -169,7 +169,8 @@ def _save(recording: Named, path: Path) -> None:
     elif path.suffix == ".npz":
         import numpy
 
-        numpy.savez(path, **{name: tensor.numpy() for name, tensor in tensors.items()})
+        arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+        numpy.savez(path, **arrays)
     else:
         from safetensors.torch import save
 

@@ -59,7 +59,7 @@ def _like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return tensor
     if not tensor.is_floating_point():
         # Masks, lengths and positions have a structure that a shuffle would break. Ids have none.
-        if values.ndim < 2 or len(values.unique()) <= 2 or bool((values[..., 1:] >= values[..., :-1]).all()):
+        if values.ndim < 2 or len(torch.unique(values)) <= 2 or bool((values[..., 1:] >= values[..., :-1]).all()):
             return tensor
         return values.flatten()[torch.randint(values.numel(), values.shape, generator=generator)].to(tensor.device)
     values = values.double()

@@ -58,6 +58,15 @@ def test_keywords_and_dict_outputs_give_their_names_at_a_fixed_batch(path):
     assert found == [("left", [3, 4]), ("right", [3, 4]), ("p", [3, 3]), ("q", [3, 3])]
 
 
+def test_nested_and_repeated_arguments_of_a_module_without_weights(path):
+    class Mix(nn.Module):
+        def forward(self, batch, *rest):
+            return batch["x"] - 2 * batch["more"][0] + rest[0]
+
+    assert samemodel.export_onnx(Mix(), ({"x": X, "more": [X]}, X), path, inputs=[({"x": X, "more": [-X]}, X)])
+    assert [it.shape for it in onnxruntime.InferenceSession(path).get_inputs()] == [["batch", 6]] * 3
+
+
 @pytest.mark.parametrize(
     ("change", "status", "name"),
     [

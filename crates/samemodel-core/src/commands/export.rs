@@ -8,7 +8,7 @@ use crate::fault::{Fault, Result};
 use crate::model::{Region, Tensor};
 use crate::package::{Package, Selection};
 use crate::pairing::{self, Pair, Work};
-use crate::report::{Finding, Gate, Report, Verdict};
+use crate::report::{Finding, Gate, Report, Severity, Verdict};
 use crate::{judge, names};
 
 /// The values that a file holds for one tensor of a module.
@@ -107,12 +107,14 @@ pub fn join(loading: Option<&Report>, steps: &[&Report], [staged, destination]: 
             }
         }
         for step in steps {
-            if step.command == "compare" {
+            if step.command != "parity" {
                 report.inputs.clone_from(&step.inputs);
             }
             report.entries.extend_from_slice(&step.entries);
             report.engine.clone_from(&step.engine);
         }
+        // That note asks for the run of `parity` which is part of this report.
+        report.findings.retain(|finding| finding.code != "graph" || finding.severity != Severity::Note);
         report.findings.iter_mut().for_each(|finding| moved(&mut finding.message));
         for input in &mut report.inputs {
             input.files.iter_mut().chain([&mut input.location]).for_each(moved);
