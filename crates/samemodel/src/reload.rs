@@ -7,7 +7,7 @@ use samemodel_core::{Progress, ReloadOptions, Report};
 
 use crate::arguments::Required;
 use crate::output::Receipt;
-use crate::user_command::{UserCommand, cancel_on_signal};
+use crate::user_command::UserCommand;
 
 #[derive(Args)]
 #[command(after_help = "In COMMAND, {model} becomes the model and {out} a new, empty folder for the predictions:\n  \
@@ -54,7 +54,6 @@ pub struct ReloadArguments {
 
 impl ReloadArguments {
     pub fn run(self, progress: Progress) -> Report {
-        cancel_on_signal(&progress);
         let mut options = ReloadOptions::default();
         (options.id_field, options.field, options.ignore) = (self.id_field, self.field, self.ignore);
         (options.rtol, options.atol) = (self.rtol.unwrap_or_default(), self.atol.unwrap_or_default());
