@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from run import Contender, build_samemodel, print_row
 
@@ -31,7 +32,7 @@ def prepare(folder: Path) -> None:
     session, random = onnxruntime.InferenceSession(model), np.random.default_rng(0)
     names = [output.name for output in session.get_outputs()]
     feeds, results = [], []
-    recording: dict[str, object] = {}
+    recording: dict[str, Any] = {}
     for case, shape in enumerate(SHAPES):
         ids = random.integers(30522, size=shape)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -14,6 +14,7 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -55,7 +56,7 @@ def train(checkpoint: Path | None, target: Path, stop: int, total: int, drop: st
     # Starting a loader draws a seed. With a generator of its own, that leaves dropout's random numbers alone.
     dataset = TensorDataset(inputs, inputs[:, :3].argmax(1))
     loader = DataLoader(dataset, batch_sampler=batches, generator=torch.Generator())
-    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": batches}
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": batches}
 
     step = 0
     if checkpoint:

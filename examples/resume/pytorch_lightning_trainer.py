@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
-class Classifier(lightning.LightningModule):  # type: ignore[misc]
+class Classifier(lightning.LightningModule):
     def __init__(self, total: int) -> None:
         super().__init__()
         self.total = total
@@ -35,7 +35,7 @@ class Classifier(lightning.LightningModule):  # type: ignore[misc]
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-class RandomState(lightning.Callback):  # type: ignore[misc]
+class RandomState(lightning.Callback):
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {"torch": torch.get_rng_state()}
 
@@ -57,7 +57,7 @@ def main() -> None:
     loader = DataLoader(TensorDataset(inputs, inputs[:, :3].argmax(1)), batch_size=8, generator=torch.Generator())
     # Saved after `fit` instead, a checkpoint makes the next run cut its first epoch short.
     save = ModelCheckpoint(arguments.out, "last", every_n_train_steps=arguments.stop)
-    callbacks = [save, RandomState()] if arguments.save_rng else [save]
+    callbacks: list[lightning.Callback] = [save, RandomState()] if arguments.save_rng else [save]
     trainer = lightning.Trainer(max_steps=arguments.stop, callbacks=callbacks, accelerator="cpu", logger=False)
     trainer.fit(Classifier(arguments.total), loader, ckpt_path=arguments.checkpoint)
 
