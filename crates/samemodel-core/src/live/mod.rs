@@ -42,7 +42,7 @@ impl Description {
             item.incidental |= self.incidental.contains(&item.name);
             item.may_be_missing = self.dispensable.contains(&item.name);
         }
-        Ok(model)
+        Ok(Model { is_live: true, ..model })
     }
 }
 

@@ -139,6 +139,8 @@ pub struct Model {
     pub is_unnamed: bool,
     /// It was saved as whole modules, so its items tell the layers too.
     pub holds_modules: bool,
+    /// It is in another program's memory, and its incidental tensors are caches that no file of it would hold.
+    pub is_live: bool,
     /// Of an ONNX model. Its constants are the items, in the order of [`graph::Graph::with_inner`].
     pub graph: Option<std::sync::Arc<graph::Graph>>,
     /// Of a GGUF model.

@@ -37,8 +37,9 @@ impl<'m> Hashed<'m> {
     /// Reads the part of `model` under `key`, which is empty for all of it.
     pub fn read(model: &'m Model, key: &str, meter: &Meter) -> Result<Self> {
         let named = |name: &'m str| name_under(model, name, key);
+        let saved = model.items.iter().filter(|item| !(model.is_live && item.incidental));
         let (names, tensors): (Vec<_>, Vec<_>) =
-            model.tensors().filter_map(|(name, tensor)| Some((named(name)?, tensor))).unzip();
+            saved.filter_map(|item| Some((named(&item.name)?, item.tensor()?))).unzip();
         if let Some((name, why)) = names.iter().zip(&tensors).find_map(|(name, it)| Some((name, it.why_unread()?))) {
             return Err(Fault::error("unread", format!("{name} cannot be read for a fingerprint: {why}.")));
         }

@@ -7,7 +7,7 @@ mod wants;
 mod window;
 
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Mutex};
 
 pub use blocks::Blocks;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -78,12 +78,20 @@ impl Blob for RemoteFile {
 
 /// Runs `work` so that its parallel parts have enough threads to wait on a network, if they will need to.
 pub fn with_threads_for<T: Send>(is_remote: bool, work: impl FnOnce() -> T + Send) -> T {
-    static POOL: LazyLock<Option<ThreadPool>> =
-        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(THREADS).build().ok());
-    match is_remote.then(|| POOL.as_ref()).flatten() {
+    match is_remote.then(pool).flatten() {
         Some(pool) => pool.install(work),
         None => work(),
     }
+}
+
+/// One for each process, since a child that Python forks has its parent's pool but none of the threads.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: Mutex<Option<(u32, &ThreadPool)>> = Mutex::new(None);
+    let (mut pool, process) = (POOL.lock().ok()?, std::process::id());
+    if pool.is_none_or(|(owner, _)| owner != process) {
+        *pool = Some((process, Box::leak(Box::new(ThreadPoolBuilder::new().num_threads(THREADS).build().ok()?))));
+    }
+    pool.map(|(_, pool)| pool)
 }
 
 #[cfg(test)]

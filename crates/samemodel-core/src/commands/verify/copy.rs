@@ -23,6 +23,18 @@ impl Verifier {
         let options = &self.receipt.options;
         let selection = Selection { variant: options["variant"].as_str(), all_files: options["all_files"] == true };
         for record in self.receipt.subjects() {
+            if let Some(copy) = crate::live::open(location).transpose()? {
+                commands::introduce(&copy, "model", location, report);
+                let others = record.files.iter().filter(|it| it.kind != Kind::Weights && it.kind.is_sought());
+                let others = others.map(|it| &it.path).collect_vec();
+                let message = format!(
+                    "A model in memory has no {}, so only its weights were checked.",
+                    names::first_few(&others)
+                );
+                report.findings.extend((!others.is_empty()).then(|| Finding::warning("missing-file", message)));
+                self.check_fingerprint(record, &copy.model, report)?;
+                continue;
+            }
             let place = self.locator.locate(location)?;
             let is_folder = matches!(place, Place::Folder(_));
             let Some(place) = self.part_of(place, record, &mut report.findings)? else { continue };

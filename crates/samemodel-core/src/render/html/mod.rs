@@ -72,8 +72,8 @@ impl Report {
 
 /// The line under a model's location.
 fn describe(input: &Input) -> String {
-    let files = counted(input.files.len() as u64, "file");
-    let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes), files];
+    let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes)];
+    facts.extend((!input.files.is_empty()).then(|| counted(input.files.len(), "file")));
     facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
     facts.extend(input.key.iter().map(|key| format!("under {key}")));
     escaped(&facts.join(" · ")).into_owned()
