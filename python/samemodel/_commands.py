@@ -14,6 +14,7 @@ from ._options import (
     PrOptions,
     ReloadOptions,
     ResumeOptions,
+    VerifyOptions,
     flags,
 )
 from ._report import Report, concluded
@@ -116,3 +117,19 @@ def resume(
     words = [f"--from={_options.location('from_', from_)}", *flags("resume", ResumeOptions, options)]
     words += _options.flag("steps", steps, int) + _options.flag("stop_after", stop_after, int)
     return concluded(run("resume", words, *_options.command(command)))
+
+
+def verify(receipt: Location, model: "Model | None" = None, **options: Unpack[VerifyOptions]) -> Report:
+    """Is this still the model that passed? Without `model`, the files that the receipt names are checked.
+
+    `options` are the flags of `samemodel verify`.
+    """
+    words, path = flags("verify", VerifyOptions, options), _options.location("receipt", receipt)
+    if model is None:
+        return concluded(run("verify", words, path))
+    # A transformers model is the same model in either of its forms.
+    for form in _live.forms_of(model):
+        with _live.lend("model", form) as location:
+            if (report := run("verify", words, path, location)).verdict != "different":
+                break
+    return concluded(report)

@@ -59,7 +59,16 @@ def lend_pair(
         yield [_side(form, stack) for form in forms]
 
 
+def forms_of(model: Model) -> Iterator[Model | State]:
+    """`model`, and then what `save_pretrained` would write of it."""
+    yield model
+    if (pretrained := _transformers.pretrained_in(model)) is not None:
+        yield _transformers.as_written(pretrained)
+
+
 def _state_or_location(role: str, model: object) -> State | str:
+    if isinstance(model, State):
+        return model
     if is_module(model) or isinstance(model, Mapping):
         return State.of(model)
     try:

@@ -20,6 +20,10 @@ class Gate(Output, total=False):
     require: Literal["identical", "equivalent"] | None
 
 
+class Receipt(TypedDict, total=False):
+    receipt: Location | None
+
+
 class Tolerance(TypedDict, total=False):
     rtol: float | None
     atol: float | None
@@ -37,7 +41,7 @@ class Pairing(TypedDict, total=False):
     variant: str | None
 
 
-class PrOptions(Tolerance, Leniency, Gate, total=False):
+class PrOptions(Tolerance, Leniency, Gate, Receipt, total=False):
     pass
 
 
@@ -55,7 +59,7 @@ class MergeOptions(Gate, total=False):
     write_rules: Location | None
 
 
-class CheckOptions(Output, total=False):
+class CheckOptions(Output, Receipt, total=False):
     variant: str | None
     strict: bool
 
@@ -65,15 +69,19 @@ class InspectOptions(Output, total=False):
     stats: bool
 
 
+class VerifyOptions(Output, total=False):
+    strict: bool
+
+
 class Running(Tolerance, total=False):
     engine: Literal["onnxruntime", "embedded"] | None
 
 
-class ParityOptions(Running, Gate, total=False):
+class ParityOptions(Running, Gate, Receipt, total=False):
     ignore: Patterns | None
 
 
-class UserCommand(Tolerance, Gate, total=False):
+class UserCommand(Tolerance, Gate, Receipt, total=False):
     ignore: Patterns | None
     saved: str | None
     timeout: float | None

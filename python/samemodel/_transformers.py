@@ -41,9 +41,18 @@ def form_like(other: str, variant: str | None, model: Any, live: State) -> State
     lead = _fit(saved.values, theirs) - _fit(unwrapped.values, theirs)
     # Where only square matrices were turned, the headers cannot tell.
     is_undecided = lead == 0 and saved.values.keys() == unwrapped.values.keys()
-    return (
-        saved if lead > 0 or (is_undecided and any(it["format"] == "safetensors" for it in report["inputs"])) else live
-    )
+    is_safetensors = any(it["format"] == "safetensors" for it in report["inputs"])
+    return saved if lead > 0 or (is_undecided and is_safetensors) else live
+
+
+def as_written(model: Any) -> State:
+    """The saved form, without the tied names that saving drops."""
+    state = State.of(model)
+    state.incidental.update(model._keys_to_ignore_on_save or ())
+    for dropped, kept in getattr(model, "all_tied_weights_keys", {}).items():
+        if dropped in state.values and state.values[dropped] is state.values.get(kept):
+            del state.values[dropped]
+    return _saved_form(model, state) or state
 
 
 def _fit(ours: Mapping[str, Any], theirs: Mapping[str, tuple[int, ...]]) -> int:

@@ -206,3 +206,17 @@ def test_check_and_inspect_take_live_models():
     assert report.contents[0]["stats"]["max"] == net.encoder[0].weight.max().item()
     net.head.weight.data[0, 0] = torch.nan
     assert samemodel.check(net).verdict == "broken"
+
+
+def test_receipts_pass_between_a_module_and_its_file(file, tmp_path):
+    net, receipt = Net(), tmp_path / "receipt.json"
+    net.register_buffer("cache", torch.arange(4.0), persistent=False)
+    save_file(net.state_dict(), file)
+    assert samemodel.compare(net, file, receipt=receipt)
+    assert samemodel.verify(receipt, strict=True)
+    assert samemodel.verify(receipt, net, strict=True)
+    assert samemodel.verify(receipt, Net(seed=1)).verdict == "different"
+    assert samemodel.check(net, receipt=receipt)
+    assert samemodel.verify(receipt, file)
+    with pytest.raises(samemodel.Error, match="had no files"):
+        samemodel.verify(receipt)

@@ -83,6 +83,9 @@ def test_pr_and_the_hub(hub, monkeypatch, tmp_path):
     hub.add("acme/net", {"model.safetensors": safetensors.torch.save(Net().state_dict())})
     assert samemodel.compare(Net(), "hf://acme/net").verdict == "identical"
     assert samemodel.compare("hf://acme/net", Net(seed=1)).verdict == "different"
+    # The threads that have just done that work do not exist in a forked child.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(samemodel.pr, ("acme/sharded", samples.GOOD)).get(timeout=60)
 
 
 def test_every_flag_of_the_command_has_a_keyword():

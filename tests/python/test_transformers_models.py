@@ -53,6 +53,18 @@ def test_the_form_in_memory_passes_too(kind, tmp_path):
     samemodel.assert_same(model, load_file(tmp_path / "saved/model.safetensors"))
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_loaded_model_is_verified_against_the_receipt_of_its_folder(kind, tmp_path):
+    small(kind).save_pretrained(folder := tmp_path / "release")
+    samemodel.check(folder, receipt=(receipt := tmp_path / "receipt.json"))
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    assert samemodel.verify(receipt, loaded).verdict == "sound"
+    assert "has no config.json" in str(report := samemodel.verify(receipt, loaded, strict=True))
+    assert not report
+    nudge(loaded.lm_head.weight)
+    assert samemodel.verify(receipt, loaded).verdict == "different"
+
+
 def test_exchanged_and_lost_experts_are_caught(tmp_path):
     model, file = small("mixtral"), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)
