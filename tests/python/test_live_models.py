@@ -114,6 +114,22 @@ def test_a_nested_dict_reads_as_its_file(tmp_path):
     assert samemodel.compare(checkpoint, net).verdict == "equivalent"
 
 
+def test_odd_names_and_encodings_read_as_in_a_file(tmp_path):
+    def odd(number):
+        values = torch.full((2, 2), number)
+        return {
+            "a.b": torch.ones(2),
+            "a": {"b": values},
+            "f4": values.to(torch.uint8).view(torch.float4_e2m1fn_x2),
+            "quantized": torch.quantize_per_tensor(values, 0.5, 0, torch.qint8),
+        }
+
+    torch.save(odd(1.0), path := tmp_path / "odd.pt")
+    assert samemodel.inspect(odd(1.0)).contents == samemodel.inspect(path).contents
+    assert samemodel.compare(odd(1.0), path).counts.identical == 4
+    assert named(samemodel.compare(odd(2.0), path), "different") == ["a.b#2", "f4", "quantized"]
+
+
 def test_modules_inside_containers_stand_for_their_state(tmp_path):
     net = Net()
     torch.save({"model": net.state_dict(), "more": [net.head.state_dict()]}, tmp_path / "both.pt")

@@ -58,13 +58,18 @@ pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
     let stored = parsed.side_files.iter().fold(file.len(), |sum, side| sum.saturating_add(side.len()));
     limits::expansion(stored).check(file.name(), expanded.fold(0, u64::saturating_add))?;
+    normalise(model);
+    Ok(parsed)
+}
+
+/// What every reader's model needs before it is used.
+pub fn normalise(model: &mut Model) {
     for item in &mut model.items {
         if let Some(unpacked) = item.tensor().and_then(Tensor::unpacked) {
             item.value = Value::Tensor(unpacked);
         }
     }
     make_names_unique(model);
-    Ok(parsed)
 }
 
 fn read_zip(file: &Bytes) -> Result<Parsed> {

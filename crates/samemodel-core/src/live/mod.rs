@@ -16,7 +16,7 @@ pub use array::{Array, Elements, Fetch, Memory};
 
 use crate::bytes;
 use crate::fault::Result;
-use crate::formats::torch;
+use crate::formats::{self, torch};
 use crate::model::Model;
 use crate::package::Package;
 
@@ -38,6 +38,7 @@ impl Description {
     fn read(self) -> Result<Model> {
         let tensors: Vec<_> = self.arrays.into_iter().map(|it| it.into_tensor(&self.label)).collect::<Result<_>>()?;
         let mut model = torch::read_live(bytes::Memory::blob(&self.label, self.pickle), &tensors)?;
+        formats::normalise(&mut model);
         for item in &mut model.items {
             item.incidental |= self.incidental.contains(&item.name);
             item.may_be_missing = self.dispensable.contains(&item.name);
