@@ -13,6 +13,15 @@ pub struct Metadata {
     pub values: BTreeMap<String, Datum>,
 }
 
+/// What a Hugging Face model's settings say of its tensors' layout in GGUF.
+#[derive(Clone, Copy, Default)]
+pub struct Blueprint {
+    pub heads: Option<u64>,
+    pub key_heads: Option<u64>,
+    /// How many rows of the embedding its tokenizer uses. Worked out only where rows have been dropped.
+    pub tokens: Option<u64>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Datum {
     One(Plain),
@@ -34,6 +43,13 @@ impl Datum {
         match self {
             Self::One(Plain::Text(text)) => Some(text),
             _ => None,
+        }
+    }
+
+    pub fn list(&self) -> Option<&[Self]> {
+        match self {
+            Self::List(items) => Some(items),
+            Self::One(_) => None,
         }
     }
 

@@ -1,11 +1,13 @@
 //! GGUF: typed metadata, a table of tensors, then their data, each padded to one alignment.
 
+mod architecture;
 mod header;
 
 use std::sync::Arc;
 
 use itertools::Itertools;
 
+pub use self::architecture::{Architecture, Change, EMBEDDING, HEAD, TABLE};
 use self::header::{Described, Header};
 use crate::bytes::Bytes;
 use crate::fault::{Fault, Result};

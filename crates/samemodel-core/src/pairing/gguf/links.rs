@@ -1,0 +1,116 @@
+//! From a layout to the links of its export tensors, in either direction.
+
+use itertools::Itertools;
+
+use super::layout::{Layout, Made, Move};
+use super::{Conversion, slips};
+use crate::formats::gguf::{EMBEDDING, HEAD};
+use crate::model::{Adjustment, Datum, Dtype, FloatFormat, Item, Tensor, Value};
+use crate::pairing::matcher::{Link, Matcher};
+use crate::pairing::slot::{Converted, Expected, Side, Slip};
+use crate::report::{Finding, Step};
+
+impl Conversion<'_> {
+    pub(super) fn link(&self, layout: &Layout, is_tie: bool, matcher: &mut Matcher) {
+        let [sources, exports] = self.gguf.first_then_other(layout.gguf_slots.clone(), layout.slots().collect());
+        let items = |side: Side, slots: &[usize]| slots.iter().map(|&at| matcher.slots[side][at].item).collect_vec();
+        let (from, to) = (items(Side::Source, &sources), items(Side::Export, &exports));
+        let mut made = self.convert(layout, &from, &to);
+
+        let is_stack = layout.members.iter().any(|member| member.is_stack);
+        let is_trimmed = made.as_mut().is_ok_and(|made| self.trim(&mut made[0], to[0], &mut matcher.findings));
+        let steps = [
+            (Step::Rename, true),
+            (Step::Tie, is_tie),
+            (Step::Concat, sources.len() > 1 || is_stack && self.gguf == Side::Export),
+            (Step::Split, exports.len() > 1 || is_trimmed),
+        ];
+        let changes = layout.members.iter().filter_map(|member| member.change.step());
+        // The judge adds the step of an adjustment.
+        let via = steps.into_iter().filter_map(|(step, is_taken)| is_taken.then_some(step));
+        let via = via.chain(changes.filter(|step| *step != Step::Offset)).sorted().dedup().collect_vec();
+        let expected = match made {
+            Ok(made) => made.into_iter().map(|it| Ok(Expected::Converted(Box::new(it)))).collect_vec(),
+            Err(why) => exports.iter().map(|_| Err(format!("the {} layout does not fit: {why}", self.name))).collect(),
+        };
+        for (&export, expected) in exports.iter().zip(expected) {
+            matcher.add(Link { sources: sources[..].into(), export, via: via.clone(), expected });
+        }
+    }
+
+    /// What each of `to` should be.
+    fn convert(&self, layout: &Layout, from: &[&Item], to: &[&Item]) -> Made<Vec<Converted>> {
+        let [sources, exports] =
+            [from, to].map(|items| items.iter().filter_map(|item| item.tensor().cloned()).collect_vec());
+        let plain = |tensor| Converted { value: Value::Tensor(tensor), adjustment: None, slips: Vec::new() };
+        // The judge reports these as unread.
+        if let Some(unread) = sources.iter().chain(&exports).find(|tensor| !tensor.is_readable()) {
+            let expected = sources.iter().find(|tensor| !tensor.is_readable()).unwrap_or(if exports.len() == 1 {
+                &sources[0]
+            } else {
+                unread
+            });
+            return Ok(exports.iter().map(|_| plain(expected.clone())).collect());
+        }
+        let make = |layout: &Layout, sources: &[Tensor]| match self.gguf {
+            Side::Export => layout.to_gguf(sources, &exports.iter().map(Tensor::shape).collect_vec()),
+            Side::Source => layout.to_hugging_face(sources, &exports),
+        };
+        let mut made = make(layout, &sources)?.into_iter().map(plain).collect_vec();
+
+        let adjustments = if let Move::Add(constant) = layout.members[0].change {
+            // llama.cpp's converter widens every dtype but f16 before it adds.
+            let is_f16 = [&exports[0], &sources[0]][self.gguf].dtype == Dtype::F16;
+            let constant = [-constant, constant][self.gguf];
+            let adjustment = sources[0].plus(constant, if is_f16 { FloatFormat::F16 } else { FloatFormat::F32 }).1;
+            vec![Adjustment { slack: super::layout::in_rank_of(&adjustment.slack, exports[0].shape()), ..adjustment }]
+        } else if let Some(step) = from.iter().find_map(|item| Some(item.adjustment.as_ref()?.step)) {
+            let of_each = from.iter().zip(&sources).map(|(item, tensor)| {
+                item.adjustment.as_deref().cloned().unwrap_or_else(|| Adjustment::none(step, tensor))
+            });
+            let (slacks, originals): (Vec<_>, Vec<_>) = of_each.map(|it| (it.slack, it.original)).unzip();
+            let both = make(layout, &slacks)?.into_iter().zip(make(layout, &originals)?);
+            both.map(|(slack, original)| Adjustment { step, slack, original }).collect()
+        } else {
+            Vec::new()
+        };
+        for ((made, mut adjustment), export) in made.iter_mut().zip(adjustments).zip(&exports) {
+            if let Some(tensor) = made.value.tensor().filter(|_| self.allows_cast) {
+                adjustment.slack = adjustment.slack_in(tensor, export.dtype);
+            }
+            made.adjustment = Some(adjustment);
+        }
+
+        for (mistaken, cause, remark) in slips::of(layout, self.name, self.heads, self.gguf) {
+            for (made, tensor) in made.iter_mut().zip(make(&mistaken, &sources).unwrap_or_default()) {
+                made.slips.push(Slip { tensor, cause, remark: remark.clone() });
+            }
+        }
+        Ok(made)
+    }
+
+    /// Cuts off the rows that `export` lacks, if no token has them.
+    fn trim(&self, made: &mut Converted, export: &Item, findings: &mut Vec<Finding>) -> bool {
+        let may_trim = self.architecture.trims_vocabulary && [EMBEDDING, HEAD].contains(&&*export.name);
+        let Some((whole, stored)) = made.value.tensor().zip(export.tensor()).filter(|_| may_trim) else { return false };
+        let ([rows, _], [kept, _]) = (whole.shape(), stored.shape()) else { return false };
+        let listed = self.metadata.get("tokenizer.ggml.tokens").and_then(Datum::list).map(|all| all.len() as u64);
+        let (rows, kept) = (*rows, *kept);
+        if kept >= rows || self.blueprint.tokens.or(listed).is_none_or(|tokens| kept < tokens) {
+            return false;
+        }
+        let dropped = format!("{}: the last {} of {rows} rows were dropped", export.name, rows - kept);
+        findings.push(match self.blueprint.tokens {
+            Some(_) => Finding::note("trimmed", format!("{dropped}, and the source has no text token for them.")),
+            None => Finding::warning(
+                "trimmed",
+                format!("{dropped}. Give the source's folder with its tokenizer, to confirm that no token has them."),
+            ),
+        });
+        made.value = Value::Tensor(whole.slice(0, 0, kept));
+        if let Some(Adjustment { slack, original, .. }) = &mut made.adjustment {
+            (*slack, *original) = (slack.slice(0, 0, kept), original.slice(0, 0, kept));
+        }
+        true
+    }
+}

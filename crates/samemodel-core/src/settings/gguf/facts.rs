@@ -1,0 +1,99 @@
+//! Single settings under their GGUF keys, whichever format stated them.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::report::Severity;
+use crate::settings::comparison::{Comparison, SIDES};
+use crate::settings::value;
+
+/// GGUF holds real numbers as f32.
+const RELATIVE_ERROR: f64 = 2.0 * f32::EPSILON as f64;
+
+/// By key, without the architecture's name.
+pub type Facts = BTreeMap<String, Fact>;
+
+#[derive(Clone)]
+pub struct Fact {
+    pub file: String,
+    /// As its own file spells it.
+    pub name: String,
+    /// The value, then others that mean the same. Null when a loader needs one and has none.
+    pub values: Vec<Value>,
+    /// False for a loader's default.
+    pub is_stated: bool,
+    /// What a difference amounts to.
+    pub severity: Severity,
+}
+
+impl Fact {
+    pub fn new(file: &str, name: impl Into<String>, value: impl Into<Value>, is_stated: bool) -> Self {
+        Self {
+            file: file.to_owned(),
+            name: name.into(),
+            values: vec![value.into()],
+            is_stated,
+            severity: Severity::Error,
+        }
+    }
+
+    pub fn or(mut self, others: impl IntoIterator<Item = impl Into<Value>>) -> Self {
+        self.values.extend(others.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn minor(self) -> Self {
+        Self { severity: Severity::Warning, ..self }
+    }
+
+    pub fn value(&self) -> &Value {
+        &self.values[0]
+    }
+
+    pub fn path(&self) -> Vec<&str> {
+        self.name.split('.').collect()
+    }
+
+    fn describe(&self, side: usize) -> String {
+        let (name, value, side) = (&self.name, value::show(self.value()), SIDES[side]);
+        match self.value() {
+            _ if self.is_stated => format!("{name} is {value} in the {side}"),
+            Value::Null => format!("{name} is not set in the {side}"),
+            _ => format!("{name} is not set in the {side}, where it comes to {value}"),
+        }
+    }
+}
+
+fn agree(one: &Value, other: &Value) -> bool {
+    match one.as_f64().zip(other.as_f64()) {
+        Some((a, b)) if one.is_f64() || other.is_f64() => (a - b).abs() <= RELATIVE_ERROR * a.abs(),
+        _ => value::same(one, other),
+    }
+}
+
+/// Compares the keys that both sides have.
+pub fn compare(comparison: &mut Comparison, [source, export]: [&Facts; 2]) {
+    for (key, facts) in source.iter().filter_map(|(key, ours)| Some((key, [ours, export.get(key)?]))) {
+        let is_ignored = facts.map(|fact| comparison.ignores(&fact.path())).contains(&true);
+        let is_assumed = facts.iter().all(|fact| !fact.is_stated);
+        // The tensors' shapes settle these, and say more than two defaults do.
+        let is_moot = is_assumed && (key.ends_with("_length") || key == "rope.dimension_count");
+        if is_ignored || is_moot || facts[0].values.iter().cartesian_product(&facts[1].values).any(|(a, b)| agree(a, b))
+        {
+            continue;
+        }
+        let severity = if is_assumed { Severity::Warning } else { facts[0].severity.max(facts[1].severity) };
+        let problem = format!("{}, but {}", facts[0].describe(0), facts[1].describe(1));
+        comparison.report(severity, facts.map(|fact| &*fact.file), &facts[0].path(), &problem);
+    }
+}
+
+/// Reports what the side `has` states and the other has no word for.
+pub fn unmatched(comparison: &mut Comparison, has: usize, fact: &Fact, severity: Severity) {
+    if fact.is_stated {
+        let problem = format!("{}, and the {} has no such setting", fact.describe(has), SIDES[1 - has]);
+        comparison.report(severity, [&*fact.file; 2], &fact.path(), &problem);
+    }
+}

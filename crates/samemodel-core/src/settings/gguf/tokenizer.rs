@@ -1,0 +1,228 @@
+//! What a Hugging Face tokenizer calls for in GGUF's metadata.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::config::Config;
+use super::facts::{Fact, Facts};
+use super::metadata::KIND;
+use super::vocabulary::{Token, Types, Vocabulary};
+use crate::fault::Result;
+use crate::formats::sentencepiece::{self, Piece};
+use crate::settings::document::Document;
+use crate::settings::package::Package;
+use crate::settings::table::{MODELS, TOKENIZERS};
+use crate::settings::tokenizer::{self, CONFIG, Stored, WHOLE};
+
+const PIECES: &str = "tokenizer.model";
+/// GGUF's name for each special token, then transformers' names for it.
+const ROLES: [(&str, &[&str]); 6] = [
+    ("bos", &["bos_token", "cls_token"]),
+    ("eos", &["eos_token", "sep_token"]),
+    ("unknown", &["unk_token"]),
+    ("seperator", &["sep_token"]),
+    ("padding", &["pad_token"]),
+    ("mask", &["mask_token"]),
+];
+
+pub struct Tokenizer<'a> {
+    stored: Stored,
+    options: Document,
+    pieces: Vec<Piece>,
+    config: Option<&'a Config>,
+}
+
+impl<'a> Tokenizer<'a> {
+    /// `None` without a vocabulary in a form that is read.
+    pub fn read(package: &Package, config: Option<&'a Config>) -> Result<Option<Self>> {
+        let stored = Stored::read(package)?;
+        // Llama 3 has a tiktoken file under this name, which is text.
+        let is_protobuf = |file: &crate::bytes::Bytes| file.read_array(0).is_ok_and(|first| first == [0x0a]);
+        let pieces = package.blob(PIECES)?.filter(is_protobuf).as_ref().map(sentencepiece::read).transpose()?;
+        let options = tokenizer::options_of(&stored, config.map(|config| &config.0));
+        let has_vocabulary = pieces.is_some() || !stored.vocabulary.0.is_empty();
+        Ok(has_vocabulary.then(|| Self { stored, options, pieces: pieces.unwrap_or_default(), config }))
+    }
+
+    fn file(&self) -> &'static str {
+        self.stored.vocabulary.0.first().map_or(PIECES, |(file, _)| file)
+    }
+
+    fn model(&self, key: &str) -> &Value {
+        self.stored.pipeline.as_ref().and_then(|whole| whole.get("model")?.get(key)).unwrap_or(&Value::Null)
+    }
+
+    fn steps(&self, stage: &str) -> Vec<Value> {
+        tokenizer::steps(
+            stage,
+            self.stored.pipeline.as_ref().and_then(|whole| whole.get(stage)).unwrap_or(&Value::Null),
+        )
+    }
+
+    fn is_word_piece(&self) -> bool {
+        self.model("type") == "WordPiece" || self.file() == "vocab.txt"
+    }
+
+    fn id_of(&self, text: &str) -> Option<u64> {
+        let listed = || self.stored.vocabulary.0.first()?.1.get(text);
+        let piece = || self.pieces.iter().position(|piece| piece.text == text).map(|id| id as u64);
+        self.stored.added_token(text).map(|token| &token["id"]).or_else(listed).and_then(Value::as_u64).or_else(piece)
+    }
+
+    pub fn vocabulary(&self) -> Vocabulary<'_> {
+        let mut tokens = self.ordinary_tokens();
+        // In reverse, so that the file that a loader prefers has the last word.
+        for (text, added) in self.stored.added.0.iter().rev().flat_map(|(_, tokens)| tokens) {
+            let Some(id) = added["id"].as_u64() else { continue };
+            let is_reached_otherwise =
+                added["special"] != true && tokens.get(&id).is_some_and(|it| it.types != Types::WHOLE);
+            let types = if is_reached_otherwise { Types::WHOLE.or(Types::NORMAL) } else { Types::WHOLE };
+            tokens.insert(id, Token { text: text.into(), types, score: None, is_spare: false });
+        }
+        if self.is_word_piece() {
+            for token in tokens.values_mut().filter(|token| token.types != Types::WHOLE) {
+                token.text =
+                    token.text.strip_prefix("##").map_or_else(|| format!("▁{}", token.text), str::to_owned).into();
+            }
+        }
+        let count = |names| self.config.and_then(|config| config.count(names));
+        let (rows, image) = (count(&["vocab_size"]), count(&["image_token_index", "image_token_id"]));
+        for (id, token) in &mut tokens {
+            token.is_spare = rows.is_some_and(|rows| *id >= rows) || Some(*id) == image;
+        }
+        let merges = self.stored.merges.0.first().map(|(_, merges)| merges.iter().map(Cow::from).collect());
+        Vocabulary { file: self.file(), tokens, merges, appended: self.appended() }
+    }
+
+    /// For some model types, transformers takes their own class and its tokens whatever class the files name.
+    fn appended(&self) -> Vec<&str> {
+        let of_type = || MODELS.row(self.config?.find(&["model_type"])?.value().as_str()?)?.class.as_deref();
+        let classes = [self.options.fields.get("tokenizer_class").and_then(Value::as_str), of_type()];
+        let defaults =
+            classes.into_iter().flatten().filter_map(|class| TOKENIZERS.row(class)).flat_map(|row| &row.defaults);
+        let named = self
+            .options
+            .fields
+            .iter()
+            .chain(defaults)
+            .filter(|(key, _)| key.ends_with("_token") || key.ends_with("_tokens"));
+        let tokens = named.flat_map(|(_, token)| token.as_array().map_or(std::slice::from_ref(token), Vec::as_slice));
+        tokens.filter_map(Value::as_str).filter(|text| self.id_of(text).is_none()).collect()
+    }
+
+    fn ordinary_tokens(&self) -> BTreeMap<u64, Token<'_>> {
+        let of_piece = |piece: &Piece| match Types::of(piece.kind) {
+            // llama.cpp's converter keeps this type only for a token that is listed as added too.
+            Types::USER_DEFINED => Types::WHOLE.or(Types::NORMAL),
+            Types::NORMAL => Types::NORMAL,
+            Types::BYTE => Types::BYTE,
+            Types::UNUSED => Types::UNUSED,
+            _ => Types::WHOLE,
+        };
+        let token = |id: u64, text: &'_ str| {
+            let (types, score) = match self.pieces.get(id as usize).filter(|piece| piece.text == text) {
+                Some(piece) => (of_piece(piece), Some(piece.score)),
+                // The older files do not say which tokens are special.
+                None if self.stored.pipeline.is_none() => (Types::ANY, None),
+                None if text.starts_with("<0x") => (Types::NORMAL.or(Types::BYTE), None),
+                None if self.model("unk_token") == text => (Types::NORMAL.or(Types::WHOLE), None),
+                None => (Types::NORMAL, None),
+            };
+            (types, score.or_else(|| self.stored.scores.get(id as usize).map(|(_, score)| *score as f32)))
+        };
+        let texts: Vec<(u64, &str)> = match self.stored.vocabulary.0.first() {
+            Some((_, ids)) => ids.iter().filter_map(|(text, id)| Some((id.as_u64()?, text.as_str()))).collect(),
+            None => (0..).zip(self.pieces.iter().map(|piece| piece.text.as_str())).collect(),
+        };
+        let entries = texts.into_iter().map(|(id, text)| {
+            let (types, score) = token(id, text);
+            (id, Token { text: text.into(), types, score, is_spare: false })
+        });
+        entries.collect()
+    }
+
+    pub fn facts(&self) -> Facts {
+        let mut facts = vec![(KIND.to_owned(), self.kind())];
+        let ends = self.ends();
+        for (role, names) in ROLES {
+            let end = [("bos", 0), ("eos", 1)].into_iter().find(|(name, _)| *name == role).map(|(_, end)| &ends[end]);
+            let is_added = end.is_some_and(Option::is_some);
+            let id = self.special(names).map(|fact| fact.or(end.and_then(|token| self.id_of(token.as_deref()?))));
+            facts.push((format!("tokenizer.ggml.{role}_token_id"), id));
+            if end.is_some() {
+                facts.push((format!("tokenizer.ggml.add_{role}_token"), self.adds(role, is_added)));
+            }
+        }
+        let stated = |key: &str| Some(Fact::new(CONFIG, key, self.options.fields.get(key)?.as_bool()?, true));
+        let lowercase = self.steps("normalizer").iter().find_map(|step| step["lowercase"].as_bool());
+        let lowercase = lowercase.map(|flag| Fact::new(WHOLE, "normalizer.lowercase", flag, true));
+        facts.push(("tokenizer.ggml.normalizer.lowercase".to_owned(), lowercase.or(stated("do_lower_case"))));
+        facts.push(("tokenizer.ggml.add_space_prefix".to_owned(), stated("add_prefix_space")));
+        facts.into_iter().filter_map(|(key, fact)| Some((key, fact?))).collect()
+    }
+
+    /// The algorithm, and llama.cpp's names for it.
+    fn kind(&self) -> Option<Fact> {
+        let is_byte_level = self.steps("pre_tokenizer").iter().any(|step| step["type"] == "ByteLevel");
+        let (name, kinds): (_, &[&str]) = if self.is_word_piece() {
+            ("WordPiece", &["bert"])
+        } else if is_byte_level || self.file() == "vocab.json" && !self.stored.merges.0.is_empty() {
+            ("byte-level BPE", &["gpt2"])
+        } else if !self.pieces.is_empty() {
+            ("SentencePiece", &["llama", "t5"])
+        } else {
+            return None;
+        };
+        Some(Fact::new(self.file(), "model.type", name, true).or(kinds.iter().copied()))
+    }
+
+    /// The token that the tokenizer names or, if it names none, any that the config or the tokenizer's class does.
+    fn special(&self, names: &[&str]) -> Option<Fact> {
+        let id = |token: &Value| self.id_of(token.as_str()?);
+        let stated = names
+            .iter()
+            .find_map(|name| Some(Fact::new(CONFIG, format!("{name}_id"), id(self.options.fields.get(*name)?)?, true)));
+        stated.or_else(|| {
+            let by_class = names.iter().find_map(|name| id(&self.options.effective(&[name])?));
+            let name = format!("{}_id", names[0]);
+            match self.config.and_then(|config| config.token_id(&name)) {
+                Some(fact) => Some(fact.or(by_class)),
+                None => by_class.map(|id| Fact::new(CONFIG, name, id, false).minor()),
+            }
+        })
+    }
+
+    /// The tokens that the post-processor puts before and after a text.
+    fn ends(&self) -> [Option<String>; 2] {
+        let steps = self.steps("post_processor");
+        [("cls", true), ("sep", false)].map(|(key, is_start)| {
+            steps
+                .iter()
+                .find_map(|step| match step["single"].as_array() {
+                    Some(pieces) => {
+                        (if is_start { pieces.first() } else { pieces.last() })?["SpecialToken"]["id"].as_str()
+                    }
+                    None => step[key][0].as_str(),
+                })
+                .map(str::to_owned)
+        })
+    }
+
+    /// Versions of transformers differ in whether the option or the post-processor wins.
+    fn adds(&self, role: &str, is_added: bool) -> Option<Fact> {
+        let key = format!("add_{role}_token");
+        let stated = self.options.fields.get(&key).and_then(Value::as_bool);
+        match (&self.stored.pipeline, stated) {
+            (Some(_), _) => Some(Fact::new(WHOLE, key, is_added, is_added || stated.is_some()).or(stated)),
+            (None, Some(flag)) => Some(Fact::new(CONFIG, key, flag, true)),
+            (None, None) => Some(Fact::new(CONFIG, &key, self.options.effective(&[&key])?, false).minor()),
+        }
+    }
+
+    /// One more than the highest id that a text can have.
+    pub fn size(&self) -> Option<u64> {
+        self.vocabulary().tokens.into_iter().rfind(|(_, token)| !token.is_spare).map(|(id, _)| id.saturating_add(1))
+    }
+}
