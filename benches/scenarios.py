@@ -19,13 +19,15 @@ class Scenario:
     @property
     def models(self) -> list[str]:
         """The files that the floor reads. Each is named after the workload that writes it."""
-        files = [word for word in self.line.split() if word.endswith((".pt", ".safetensors", ".onnx"))]
+        files = [word for word in self.line.split() if word.endswith((".pt", ".safetensors", ".onnx", ".gguf"))]
         return files + list(self.side_files)
 
     @property
     def exit_code(self) -> int:
         return 1 if self.verdict in ("different", "broken") else 0
 
+
+LLAMA_WEIGHTS = ("llama.hf/llama.safetensors",)
 
 SCENARIOS = {
     "exact": Scenario("compare exact.pt exact.safetensors", "identical", 1.15, has_baselines=True),
@@ -44,4 +46,6 @@ SCENARIOS = {
     "onnx-external": Scenario(
         "compare external.safetensors external.onnx", "equivalent", 4, 256, side_files=("external.data",)
     ),
+    "gguf-bf16": Scenario("compare llama.hf llama.gguf", "equivalent", 2, 256, side_files=LLAMA_WEIGHTS),
+    "gguf-f16": Scenario("compare llama.hf halved.gguf --allow-cast", "close", 2, 256, side_files=LLAMA_WEIGHTS),
 }

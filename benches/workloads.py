@@ -1,4 +1,4 @@
-"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 29 GB."""
+"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 35 GB."""
 
 import shutil
 import sys
@@ -11,6 +11,8 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 from safetensors.torch import save_file
+
+import gguf_workloads
 
 State = dict[str, torch.Tensor]
 
@@ -149,9 +151,21 @@ def external(stem: Path, folder: Path) -> None:
     write_graph(stem, decoder(9, 32000, torch.float32), is_external=True)
 
 
+def llama(stem: Path, folder: Path) -> None:
+    """2 GB in bf16 as a folder, and as a GGUF file."""
+    gguf_workloads.write_source(stem.with_suffix(".hf"))
+    gguf_workloads.write_gguf(stem.with_suffix(".gguf"), stem.with_suffix(".hf"), torch.bfloat16)
+
+
+def halved(stem: Path, folder: Path) -> None:
+    """`llama` as a GGUF file in f16."""
+    make(folder, "llama")
+    gguf_workloads.write_gguf(stem.with_suffix(".gguf"), folder / "llama.hf", torch.float16)
+
+
 WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
     recipe.__name__: recipe
-    for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated)
+    for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated, llama, halved)
 }
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import exports
 import prepare
+from gguf_conversions import gguf_bert, gguf_smollm
 from prepare import GPT2, T5, published
 
 Report = dict[str, Any]
@@ -164,7 +165,7 @@ def parity(trial: Trial) -> Iterator[Observation]:
 CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
     check.__name__.replace("_", "-"): check
     for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub, parity)
-}
+} | {"gguf-smollm": gguf_smollm, "gguf-bert": gguf_bert}
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ use crate::model::Model;
 use crate::pairing::Policy;
 use crate::pairing::rules::Rules;
 use crate::progress::Progress;
-use crate::{formats, judge, pairing};
+use crate::{formats, judge, pairing, settings};
 
 /// Larger tensors are legal, but would only slow the fuzzer down.
 const MOST_BYTES_READ: u64 = 1 << 16;
@@ -38,11 +38,34 @@ pub fn rules(data: Vec<u8>) {
     }
 }
 
+/// Reads `data` as GGUF whatever it starts with, checks its metadata, and pairs it with its own tensors under Hugging
+/// Face's names. Also reads it as a SentencePiece model.
+pub fn gguf(data: Vec<u8>) {
+    let file = Memory::blob("fuzz", data);
+    formats::sentencepiece::read(&file).ok();
+    let Ok(model) = formats::gguf::read(&file) else { return };
+    let Some(metadata) = model.metadata.as_deref() else { return };
+    settings::gguf::check(&model);
+    settings::gguf::compare_files([metadata; 2], &[]);
+    let mut renamed = Model::of(model.items.clone());
+    for (theirs, ours) in formats::gguf::Architecture::of(metadata).iter().flat_map(|it| it.modules()) {
+        let [theirs, ours] = [theirs, ours].map(|module| module.replace("{n}", "0").replace("{e}", "0") + ".");
+        for item in renamed.items.iter_mut().filter(|item| item.name.starts_with(&ours)) {
+            item.name.replace_range(..ours.len(), &theirs);
+        }
+    }
+    pair_both_ways(&renamed, &model);
+}
+
 /// Walks `data` as ONNX whatever it starts with, then checks its graph and traces it against itself.
 pub fn onnx(data: Vec<u8>) {
     let Ok(parsed) = formats::onnx::read(&Memory::blob("fuzz", data), None) else { return };
-    let (model, meter, rules) = (parsed.model, Meter::new(Progress::default()), Rules::default());
-    model.graph.as_deref().map(judge::graph::examine);
+    parsed.model.graph.as_deref().map(judge::graph::examine);
+    pair_both_ways(&Model::of(parsed.model.items.clone()), &parsed.model);
+}
+
+fn pair_both_ways(weights: &Model, model: &Model) {
+    let (meter, rules) = (Meter::new(Progress::default()), Rules::default());
     if model.tensors().any(|(_, tensor)| tensor.byte_len() > MOST_BYTES_READ) {
         return;
     }
@@ -57,8 +80,9 @@ pub fn onnx(data: Vec<u8>) {
         is_whole: false,
         weights_only: false,
     };
-    let weights = Model::of(model.items.clone());
-    for models in [[&weights, &model], [&model, &weights], [&model, &model]] {
-        pairing::plan(models, &policy, &meter).ok();
+    for models in [[weights, model], [model, weights], [model, model]] {
+        if let Ok(plan) = pairing::plan(models, &policy, &meter) {
+            judge::judge(&plan.pairs, models[0], policy.tolerance, &meter).ok();
+        }
     }
 }

@@ -154,7 +154,7 @@ pub struct CompareArguments {
     #[arg(long, value_name = "PATH", help_heading = "Names")]
     export_key: Option<String>,
 
-    /// Read model.NAME.safetensors and its kin
+    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
     #[arg(long, value_name = "NAME", help_heading = "Folders")]
     variant: Option<String>,
     /// Compare every checkpoint and JSON file, not only what a loader reads
@@ -210,7 +210,7 @@ impl CompareArguments {
 
 #[derive(Args)]
 pub struct CheckArguments {
-    /// Read model.NAME.safetensors and its kin
+    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
     /// Exit with 1 on a warning
@@ -231,7 +231,7 @@ impl CheckArguments {
 
 #[derive(Args)]
 pub struct InspectArguments {
-    /// Read model.NAME.safetensors and its kin
+    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
     /// Read every value, for its range, mean and spread

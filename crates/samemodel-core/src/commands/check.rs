@@ -48,6 +48,7 @@ pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
             *finding = Finding::broken("stale-index", &finding.message);
         }
         report.findings.extend(soundness::examine(&package.model, &package.records, &meter)?);
+        report.findings.extend(settings::gguf::check(&package.model));
         if let Some(layout) = &package.layout {
             report.findings.extend(settings::check(&layout.root)?);
             for component in &layout.components {

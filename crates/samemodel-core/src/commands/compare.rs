@@ -20,7 +20,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         let mut comparer = Comparer::new(options)?;
         let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files };
         let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
-        let (mut source, export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
+        let (mut source, mut export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
             (Ok(source), Ok(export)) => (source, export),
             (Err(first), Err(second)) if first.message != second.message => {
                 report.findings.push(first.into());
@@ -36,6 +36,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         if let Some(location) = &options.adapter {
             apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }
+        source.prepare_for(&export).and_then(|()| export.prepare_for(&source))?;
         if let Some(part) = part {
             return part::compare(part, &comparer, [&source, &export], report);
         }

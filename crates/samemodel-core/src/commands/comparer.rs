@@ -138,6 +138,9 @@ impl<'a> Comparer<'a> {
         other_files::compare([source, export], ignore, !weights_only, &self.meter, &mut report.findings)?;
         let (original, exported) = match (&source.layout, &export.layout) {
             _ if self.options.weights_only => return Ok(()),
+            _ if source.model.metadata.is_some() || export.model.metadata.is_some() => {
+                return self.gguf_settings(source, export).map(|findings| report.findings.extend(findings));
+            }
             (Some(original), Some(exported)) => (original, exported),
             (Some(original), None) => return note_unpaired_settings(original, "export", report),
             (None, Some(exported)) => {
@@ -158,6 +161,23 @@ impl<'a> Comparer<'a> {
             }
         }
         Ok(())
+    }
+
+    fn gguf_settings(&self, source: &Package, export: &Package) -> Result<Vec<Finding>> {
+        let (metadata, other, is_source) = match [source, export].map(|package| package.model.metadata.as_deref()) {
+            [Some(ours), Some(theirs)] => {
+                return Ok(settings::gguf::compare_files([ours, theirs], &self.ignored_settings));
+            }
+            [Some(metadata), None] => (metadata, export, true),
+            [None, Some(metadata)] => (metadata, source, false),
+            [None, None] => return Ok(Vec::new()),
+        };
+        let Some(folder) = other.settings_folder() else {
+            let message =
+                format!("The metadata in {} was not compared. Give the other model as its folder.", metadata.file);
+            return Ok(vec![Finding::note("settings-skipped", message)]);
+        };
+        settings::gguf::compare(folder, metadata, is_source, &self.ignored_settings)
     }
 }
 

@@ -1,6 +1,6 @@
 //! One reader for each format. Readers take in headers, never weights.
 
-mod gguf;
+pub mod gguf;
 pub mod json;
 pub mod json_state;
 mod npy;
@@ -8,6 +8,7 @@ pub mod onnx;
 pub mod pickle;
 mod pt2;
 pub mod safetensors;
+pub mod sentencepiece;
 mod sniff;
 pub mod torch;
 mod zip;

@@ -6,8 +6,9 @@ use super::origins::Origins;
 use super::outcome::Outcome;
 use super::suspect::{Hypothesis, Suspect};
 use crate::fault::Result;
-use crate::measure::{Meter, Tolerance};
-use crate::model::{Tensor, unravel};
+use crate::measure::{Claim, Meter, Tolerance};
+use crate::model::{Tensor, Value, unravel};
+use crate::pairing::Work;
 use crate::report::{Cause, Status};
 
 pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance, meter: &Meter) -> Result<()> {
@@ -17,6 +18,8 @@ pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance,
         return Ok(());
     }
     open.retain_mut(|outcome| !blame_the_cast(outcome));
+    let hypotheses = open.iter().map(|outcome| slips(outcome, tolerance)).collect();
+    settle(&mut open, hypotheses, meter)?;
     let hypotheses =
         open.iter().map(|outcome| suspect(outcome).map(|it| it.hypotheses(tolerance)).unwrap_or_default()).collect();
     settle(&mut open, hypotheses, meter)?;
@@ -42,6 +45,17 @@ fn settle(open: &mut Vec<&mut Outcome>, hypotheses: Vec<Vec<Hypothesis>>, meter:
         false
     });
     Ok(())
+}
+
+/// The known mistakes of a conversion.
+fn slips(outcome: &Outcome, tolerance: Tolerance) -> Vec<Hypothesis> {
+    let Work::Compare { expected, actual: Value::Tensor(actual), .. } = &outcome.pair.work else { return Vec::new() };
+    let hypotheses = expected.slips().iter().map(|slip| Hypothesis {
+        cause: Some(slip.cause),
+        remark: slip.remark.clone(),
+        claim: Claim::agrees(slip.tensor.clone(), actual.clone(), tolerance.or_a_cast()),
+    });
+    hypotheses.collect()
 }
 
 /// The causes that the comparison itself has already proved.

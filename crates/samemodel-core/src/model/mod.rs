@@ -10,8 +10,10 @@ mod gather;
 pub mod graph;
 mod low_rank;
 mod metadata;
+mod offset;
 mod plain;
 mod region;
+mod rotary;
 pub mod scratch;
 mod sparse;
 mod tensor;
@@ -24,7 +26,7 @@ pub use convert::dequantized;
 pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
 pub use low_rank::LowRankUpdate;
-pub use metadata::{Datum, Metadata};
+pub use metadata::{Blueprint, Datum, Metadata};
 pub use plain::Plain;
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
 pub use sparse::{SparseLayout, densified};
@@ -145,6 +147,8 @@ pub struct Model {
     pub graph: Option<std::sync::Arc<graph::Graph>>,
     /// Of a GGUF model.
     pub metadata: Option<std::sync::Arc<Metadata>>,
+    /// Of a model that is compared with a GGUF one.
+    pub blueprint: Option<Blueprint>,
 }
 
 impl Model {

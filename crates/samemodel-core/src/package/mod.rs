@@ -18,7 +18,7 @@ use splits::Split;
 
 use crate::bytes::{Bytes, Folder, Place};
 use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed, Signature, json};
+use crate::formats::{self, Parsed, Signature, gguf, json};
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{HeadTie, Item, Model, Value};
 use crate::report::{Finding, Input};
@@ -75,6 +75,21 @@ impl Package {
         self.layout.as_ref().map(|layout| &layout.root)
     }
 
+    /// The folder whose config speaks for the weights.
+    pub fn settings_folder(&self) -> Option<&Folder> {
+        self.layout.as_ref()?.components.iter().find(|it| !it.chosen.is_empty()).map(|component| &component.folder)
+    }
+
+    /// If only `other` is GGUF, adds what this package's config says of that form.
+    pub fn prepare_for(&mut self, other: &Self) -> Result<()> {
+        match self.settings_folder().cloned() {
+            Some(folder) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
+                settings::gguf::prepare(&mut self.model, &folder, &other.model)
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn describe(&self, role: &str, location: String) -> Input {
         Input {
             role: role.to_owned(),
@@ -113,7 +128,9 @@ impl Package {
     /// As `of_sets`, with what the folder's config says of ties.
     pub fn of_component(folder: &Folder, sets: &[WeightSet], meter: &Meter) -> Result<Self> {
         let mut part = Self::of_sets(folder, sets, meter)?;
-        if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)? {
+        if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)?
+            && part.model.metadata.is_none()
+        {
             part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
         }
         Ok(Self { commit: folder.commit().map(str::to_owned), home: Some(folder.clone()), ..part })
@@ -167,6 +184,11 @@ impl Package {
             package.absorb("", Self { model, files, records, formats: vec![format], ..Self::default() });
         }
         package.refuse_repeats(&starts, meter)?;
+        // llama.cpp reads no config, and takes the embedding wherever there is no head.
+        if package.model.metadata.is_some() && package.model.items.iter().any(|item| item.name == gguf::EMBEDDING) {
+            let tie = HeadTie { scope: String::new(), tied: true, explicit: false, expects_head: false };
+            package.model.head_ties.push(tie);
+        }
         Ok(package)
     }
 

@@ -3,6 +3,7 @@
 pub mod adapter;
 mod beside;
 pub mod discovery;
+mod gguf;
 mod matcher;
 pub mod onnx;
 mod prefixes;
@@ -88,6 +89,7 @@ pub fn plan<'m>([source, export]: [&'m Model; 2], policy: &Policy, meter: &Meter
     if source.is_unnamed || export.is_unnamed {
         matcher.link_lone_tensors(source.is_unnamed != export.is_unnamed);
     }
+    gguf::link([source, export], &mut matcher, policy);
     onnx::link([source, export], &mut matcher, policy, meter)?;
     let ties = ties::account([source, export], &matcher, meter, &mut plan.findings)?;
     plan.findings.append(&mut matcher.findings);

@@ -5,7 +5,8 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 
 use super::Policy;
-use crate::model::{Adjustment, Item, Value};
+use crate::model::{Adjustment, Item, Tensor, Value};
+use crate::report::Cause;
 use crate::{glob, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,6 +102,21 @@ pub enum Expected<'m> {
     Arranged(Box<(Value, Option<Adjustment>)>),
     /// Worked out from the export, and to be compared with the source: a fold cannot be undone.
     Reversed(Box<(Value, Option<Adjustment>)>),
+    /// Laid out as a format requires.
+    Converted(Box<Converted>),
+}
+
+pub struct Converted {
+    pub value: Value,
+    pub adjustment: Option<Adjustment>,
+    pub slips: Vec<Slip>,
+}
+
+/// What the export would hold after one known mistake.
+pub struct Slip {
+    pub tensor: Tensor,
+    pub cause: Cause,
+    pub remark: String,
 }
 
 impl Expected<'_> {
@@ -108,6 +124,7 @@ impl Expected<'_> {
         match self {
             Self::AsStored(item) => &item.value,
             Self::Arranged(arranged) | Self::Reversed(arranged) => &arranged.0,
+            Self::Converted(converted) => &converted.value,
         }
     }
 
@@ -115,6 +132,11 @@ impl Expected<'_> {
         match self {
             Self::AsStored(item) => item.adjustment.as_deref(),
             Self::Arranged(arranged) | Self::Reversed(arranged) => arranged.1.as_ref(),
+            Self::Converted(converted) => converted.adjustment.as_ref(),
         }
+    }
+
+    pub fn slips(&self) -> &[Slip] {
+        if let Self::Converted(converted) = self { &converted.slips } else { &[] }
     }
 }

@@ -22,7 +22,7 @@ const HEADS: [&str; 10] = [
     "output",
     "head",
 ];
-const EMBEDDINGS: [&str; 11] = [
+const EMBEDDINGS: [&str; 12] = [
     "embed_tokens",
     "wte",
     "word_embeddings",
@@ -34,6 +34,7 @@ const EMBEDDINGS: [&str; 11] = [
     "embeddings",
     "token_embedding",
     "tokens_embed",
+    "token_embd",
 ];
 
 fn is_weight_of(modules: &[&str], name: &str) -> bool {

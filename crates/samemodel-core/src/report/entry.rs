@@ -54,6 +54,8 @@ pub enum Step {
     Adapter,
     /// It was decoded from a quantised or sparse encoding.
     Dequantize,
+    /// It is worked out from the other side's config.
+    Derive,
 }
 
 /// What happened to a tensor that differs, most telling first.

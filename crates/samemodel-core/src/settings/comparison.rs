@@ -39,6 +39,15 @@ impl<'a> Comparison<'a> {
             .extend(packages.into_iter().flat_map(Package::files).filter(is_read).map(|name| prefix.to_owned() + name));
     }
 
+    /// Lists a file among those that were compared.
+    pub fn read(&mut self, file: &str) {
+        self.files.insert(file.to_owned());
+    }
+
+    pub fn note(&mut self, message: String) {
+        self.findings.push(Finding::note("settings-skipped", message));
+    }
+
     pub fn finish(self) -> Vec<Finding> {
         let note = Finding::note("settings-compared", format!("Settings compared: {}.", self.files.iter().join(", ")));
         let findings = self.findings.into_iter().unique_by(|finding| finding.message.clone());
@@ -61,7 +70,9 @@ impl<'a> Comparison<'a> {
     }
 
     fn finding(&self, severity: Severity, files: [&str; 2], path: &[&str], problem: &str) -> Finding {
-        let code = if files.iter().any(|file| super::tokenizer::owns(file)) { "tokenizer" } else { "setting" };
+        let is_of_tokenizer =
+            files.iter().any(|file| super::tokenizer::owns(file)) || path.first() == Some(&"tokenizer");
+        let code = if is_of_tokenizer { "tokenizer" } else { "setting" };
         let place = files.iter().dedup().map(|file| format!("{}{file}", self.prefix)).join(" and ");
         let flag = format!("--ignore-setting {}", path.join("."));
         match severity {

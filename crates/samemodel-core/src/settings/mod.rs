@@ -8,6 +8,7 @@ mod config;
 mod defaults;
 mod document;
 mod generation;
+pub mod gguf;
 mod ignore;
 mod others;
 mod package;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::value::Fields;
-use crate::bytes::Folder;
+use crate::bytes::{Bytes, Folder};
 use crate::fault::{Fault, Result};
 use crate::formats::json;
 use crate::limits;
@@ -92,6 +92,10 @@ impl Package {
         self.files().filter_map(Format::of).any(|format| format != Format::Code)
     }
 
+    pub fn blob(&self, name: &str) -> Result<Option<Bytes>> {
+        self.has(name).then(|| self.folder.open(name)).transpose()
+    }
+
     pub fn bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let read = || self.folder.open(name).and_then(|blob| blob.read_vec(0, blob.len(), limits::DOCUMENT_BYTES));
         self.has(name).then(read).transpose()
@@ -106,10 +110,14 @@ impl Package {
     }
 
     pub fn object(&self, name: &str) -> Result<Option<Fields>> {
-        match self.json(name)? {
-            None => Ok(None),
-            Some(Value::Object(fields)) => Ok(Some(fields)),
-            Some(_) => Err(self.malformed(name, "it should hold one JSON object")),
+        self.json(name)?.map(|value| self.fields_of(name, value)).transpose()
+    }
+
+    /// What the file `name` holds, which must be an object.
+    pub fn fields_of(&self, name: &str, value: Value) -> Result<Fields> {
+        match value {
+            Value::Object(fields) => Ok(fields),
+            _ => Err(self.malformed(name, "it should hold one JSON object")),
         }
     }
 

@@ -15,7 +15,7 @@ const KEY: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
 
 /// The texts by name. Most models have only `default`.
-type Templates = BTreeMap<String, String>;
+pub type Templates = BTreeMap<String, String>;
 
 pub fn compare(comparison: &mut Comparison, packages: [&Package; 2]) -> Result<()> {
     let [mut source, mut export] = both(packages, read)?;
@@ -31,7 +31,7 @@ pub fn compare(comparison: &mut Comparison, packages: [&Package; 2]) -> Result<(
     Ok(())
 }
 
-fn read(package: &Package) -> Result<Copies<Templates>> {
+pub fn read(package: &Package) -> Result<Copies<Templates>> {
     let mut in_files: Templates = package.text(FILE)?.map(|text| ("default".into(), text)).into_iter().collect();
     if !in_files.is_empty() {
         let more = package.component("additional_chat_templates")?;
@@ -57,7 +57,7 @@ fn named(stored: &Value) -> Templates {
     }
 }
 
-fn document(file: &'static str, templates: &Templates) -> Document {
+pub fn document(file: &'static str, templates: &Templates) -> Document {
     // Jinja reads every line ending as \n and drops the last.
     let field = |(name, text): (&String, &String)| {
         (

@@ -4,7 +4,7 @@ mod attribute;
 mod graph;
 mod packed;
 mod tensor;
-mod wire;
+pub(super) mod wire;
 
 use std::sync::Arc;
 

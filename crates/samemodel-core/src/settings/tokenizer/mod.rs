@@ -1,18 +1,22 @@
 //! The tokenizer, whether it is stored as tokenizer.json or as the older files that went into that one.
 
+mod merges;
 mod options;
 mod pipeline;
 mod stored;
 mod vocabulary;
 
-use self::stored::Stored;
+pub use self::options::of_one as options_of;
+pub use self::pipeline::steps;
+pub use self::stored::Stored;
+pub use self::vocabulary::Changes;
 use super::comparison::Comparison;
 use super::document::Document;
 use super::package::{Format, Package, both};
 use crate::fault::Result;
 
-const WHOLE: &str = "tokenizer.json";
-const CONFIG: &str = "tokenizer_config.json";
+pub const WHOLE: &str = "tokenizer.json";
+pub const CONFIG: &str = "tokenizer_config.json";
 const SPECIAL: &str = "special_tokens_map.json";
 const VOCABULARIES: [&str; 3] = [WHOLE, "vocab.json", "vocab.txt"];
 const OTHER_FILES: [&str; 4] = [CONFIG, SPECIAL, "added_tokens.json", "merges.txt"];

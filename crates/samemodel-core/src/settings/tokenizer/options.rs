@@ -24,6 +24,12 @@ pub fn documents(stored: &[Stored; 2], configs: &[Option<Document>; 2]) -> [Docu
     })
 }
 
+/// The options of a tokenizer that has no counterpart to take its class from.
+pub fn of_one(stored: &Stored, config: Option<&Document>) -> Document {
+    let named = stored.config.get(CLASS).and_then(Value::as_str).map(current_class);
+    document(stored, named.or_else(|| class_of_model(&config?.fields)))
+}
+
 pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2], mut options: [Document; 2]) {
     let classes = options.each_ref().map(|side| side.effective(&[CLASS]).unwrap_or_default());
     if classes[0] != classes[1] && classes.contains(&GENERIC.into()) {

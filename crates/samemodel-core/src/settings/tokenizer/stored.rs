@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::{CONFIG, SPECIAL, WHOLE};
+use super::{CONFIG, SPECIAL, WHOLE, merges};
 use crate::fault::Result;
+use crate::formats::json;
 use crate::settings::document::Copies;
 use crate::settings::package::Package;
 use crate::settings::value::Fields;
@@ -35,9 +36,12 @@ impl Stored {
             config: package.object(CONFIG)?.unwrap_or_default(),
             special: package.object(SPECIAL)?.unwrap_or_default(),
         };
-        if let Some(whole) = package.object(WHOLE)? {
+        if let Some(file) = package.blob(WHOLE)? {
+            let text = file.read_text()?;
+            let (merges, rest) = merges::take_from(&text).unwrap_or((Vec::new(), text));
+            let whole = package.fields_of(WHOLE, json::parse(file.name(), &rest)?)?;
             let detail = "its vocabulary, merges or added tokens are missing or not in the form that tokenizers writes";
-            stored.take_whole(whole).ok_or_else(|| package.malformed(WHOLE, detail))?;
+            stored.take_whole(whole, merges).ok_or_else(|| package.malformed(WHOLE, detail))?;
         }
         stored.vocabulary.0.extend(package.object("vocab.json")?.map(|ids| ("vocab.json", ids)));
         if let Some(text) = package.text("vocab.txt")? {
@@ -65,7 +69,7 @@ impl Stored {
         Ok(stored)
     }
 
-    fn take_whole(&mut self, mut whole: Fields) -> Option<()> {
+    fn take_whole(&mut self, mut whole: Fields, merges: Vec<String>) -> Option<()> {
         let model = whole.get_mut("model")?.as_object_mut()?;
         // Early versions of tokenizers left the type to be told from the fields.
         let marks = [("merges", "BPE"), ("unk_id", "Unigram"), ("max_input_chars_per_word", "WordPiece")];
@@ -81,11 +85,9 @@ impl Stored {
             _ => return None,
         };
         self.vocabulary.0.push((WHOLE, ids));
-        let merge = |merge: Value| match merge {
-            Value::String(joined) => Some(joined),
-            pair => Some(format!("{} {}", pair[0].as_str()?, pair[1].as_str()?)),
-        };
-        self.merges.0.push((WHOLE, list(model.shift_remove("merges"))?.into_iter().map(merge).collect::<Option<_>>()?));
+        // Any that are still there are not merges.
+        list(model.shift_remove("merges")).filter(Vec::is_empty)?;
+        self.merges.0.push((WHOLE, merges));
         let added = list(whole.shift_remove("added_tokens"))?.into_iter().map(split_added);
         self.added.0.push((WHOLE, added.collect::<Option<_>>()?));
         self.pipeline = Some(whole);

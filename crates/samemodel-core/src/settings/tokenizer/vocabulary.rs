@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::WHOLE;
 use super::stored::Stored;
+use crate::names;
 use crate::report::Severity;
 use crate::settings::comparison::{Comparison, SIDES};
 use crate::settings::package::{Format, Package};
@@ -24,7 +25,7 @@ pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], stored: &[S
         comparison,
         "merges",
         "merges",
-        source.merges.pairs(&export.merges).map(|(files, merges)| (files, changed_merges(merges))),
+        source.merges.pairs(&export.merges).map(|(files, merges)| (files, Changes::of_merges(merges))),
     );
     first(
         comparison,
@@ -46,13 +47,33 @@ pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], stored: &[S
 
 /// Changes as a count and a few examples, since all of a large vocabulary may differ.
 #[derive(Default)]
-struct Changes {
-    count: usize,
+pub struct Changes {
+    pub count: usize,
     examples: Vec<String>,
 }
 
 impl Changes {
-    fn add(&mut self, what: impl FnOnce() -> String, values: [Option<&Value>; 2]) {
+    pub fn of_merges<T: AsRef<str> + PartialEq>([source, export]: [&Vec<T>; 2]) -> Self {
+        let mut changes = Self::default();
+        for (rank, pair) in source.iter().zip_longest(export).enumerate() {
+            if !matches!(pair, EitherOrBoth::Both(source, export) if source == export) {
+                let merges =
+                    <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(|merge| Value::from(merge.as_ref())));
+                changes.add(|| format!("merge {}", rank + 1), merges.each_ref().map(Option::as_ref));
+            }
+        }
+        changes
+    }
+
+    pub fn describe(&self, what: &str) -> String {
+        format!(
+            "the tokenizer's {what} differ in {}: {}",
+            names::counted(self.count, "place"),
+            self.examples.join("; ")
+        )
+    }
+
+    pub fn add(&mut self, what: impl FnOnce() -> String, values: [Option<&Value>; 2]) {
         self.count += 1;
         if self.examples.len() < EXAMPLES {
             let [source, export] = values.map(|value| value.map_or("absent".into(), value::show));
@@ -73,11 +94,9 @@ fn first(
     mut pairs: impl Iterator<Item = ([&'static str; 2], Changes)>,
 ) {
     if !comparison.ignores(&["model", key])
-        && let Some((files, Changes { count, examples })) = pairs.find(|(_, changes)| changes.count > 0)
+        && let Some((files, changes)) = pairs.find(|(_, changes)| changes.count > 0)
     {
-        let places = if count == 1 { "place" } else { "places" };
-        let problem = format!("the tokenizer's {what} differ in {count} {places}: {}", examples.join("; "));
-        comparison.report(Severity::Error, files, &[key], &problem);
+        comparison.report(Severity::Error, files, &[key], &changes.describe(what));
     }
 }
 
@@ -88,18 +107,6 @@ fn changed_ids(stored: &[Stored; 2], ids: [&Fields; 2]) -> Changes {
         let found = [0, 1].map(|side| ids[side].get(token).or_else(|| stored[side].added_token(token)?.get("id")));
         if !matches!(found, [Some(source), Some(export)] if value::same(source, export)) {
             changes.add(|| quoted(token), found);
-        }
-    }
-    changes
-}
-
-fn changed_merges([source, export]: [&Vec<String>; 2]) -> Changes {
-    let mut changes = Changes::default();
-    for (rank, pair) in source.iter().zip_longest(export).enumerate() {
-        if !matches!(pair, EitherOrBoth::Both(source, export) if source == export) {
-            let merges =
-                <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(|merge| Value::from(merge.as_str())));
-            changes.add(|| format!("merge {}", rank + 1), merges.each_ref().map(Option::as_ref));
         }
     }
     changes
