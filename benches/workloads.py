@@ -1,4 +1,4 @@
-"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 35 GB."""
+"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 37 GB."""
 
 import shutil
 import sys
@@ -163,10 +163,34 @@ def halved(stem: Path, folder: Path) -> None:
     gguf_workloads.write_gguf(stem.with_suffix(".gguf"), folder / "llama.hf", torch.float16)
 
 
+def tied(stem: Path, folder: Path) -> None:
+    """A head that equals the embedding, and that the export drops: pairing must read both."""
+    state = decoder(1, 32000, torch.bfloat16)
+    torch.save(state | {"lm_head.weight": state["embed.weight"].clone()}, stem.with_suffix(".pt"))
+    save_file(state, stem.with_suffix(".safetensors"), {"lm_head.weight": "embed.weight"})
+
+
+def averaged(stem: Path, folder: Path) -> None:
+    """Live and averaged weights, of which the export holds the second: pairing must read them to choose."""
+    live = decoder(1, 32000, torch.bfloat16)
+    average = {name: value + 1e-3 * torch.randn_like(value) for name, value in live.items()}
+    torch.save({"model": live, "ema": average}, stem.with_suffix(".pt"))
+    save_file(average, stem.with_suffix(".safetensors"))
+
+
+def flipped(stem: Path, folder: Path) -> None:
+    """The source of `drift` with one value changed in its largest tensor, and one in a layer."""
+    make(folder, "drift")
+    state = torch.load(folder / "drift.pt")
+    state["embed.weight"][20000, 7] += 1
+    state["layers.2.up.weight"][5, 5] += 1
+    save_file(state, stem.with_suffix(".safetensors"))
+
+
 WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
     recipe.__name__: recipe
     for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated, llama, halved)
-}
+} | {recipe.__name__: recipe for recipe in (tied, averaged, flipped)}
 
 
 def make(folder: Path, name: str) -> None:
