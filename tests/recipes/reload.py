@@ -366,3 +366,11 @@ def receipts():
     yield step("verify trees.ubj.json copy.pt", 2, "error", says=["no fingerprint"])
     yield different("other.json unknown --receipt failed.json", command=command)
     yield step("verify failed.json", 1, "different", says=["did not pass"])
+
+
+@case
+def lists_in_text():
+    """Between two text files, brackets are part of the answer."""
+    write("bare.txt", "1 2\n")
+    write("list.txt", "[1, 2]\n")
+    yield different("bare.txt list.txt", "row 1")

@@ -42,15 +42,16 @@ def said(report, code):
     return " ".join(finding["message"] for finding in report["findings"] if finding["code"] == code)
 
 
-@pytest.mark.parametrize("faults", ["", "json", "pickle", "paths", "paths pickle", "touches", "logs"])
-def test_a_faithful_trainer_passes_and_leaves_nothing(resume, faults):
-    report = resume(faults, "--strict")
+@pytest.mark.parametrize("form", ["", "json", "pickle"])
+@pytest.mark.parametrize("faults", ["", "paths", "touches", "logs", "arguments", "no-best-yet", "gzips"])
+def test_a_faithful_trainer_passes_and_leaves_nothing(resume, faults, form):
+    report = resume(f"{faults} {form}", "--strict")
     assert (report["verdict"], report["passed"]) == ("identical", True)
     assert {"parameters", "optimizer", "random", "step", "data"} <= {entry["kind"] for entry in report["entries"]}
     assert resume.kept() == []
 
 
-@pytest.mark.parametrize("form", ["", "json", "pickle"])
+@pytest.mark.parametrize("form", ["", "json", "pickle", "numbered-file logs"])
 @pytest.mark.parametrize(
     ("lost", "named"), [("momentum", "optimizer state"), ("cursor", "data cursor"), ("rng", "random state")]
 )
@@ -67,6 +68,10 @@ def test_a_lost_average_is_a_cause_although_it_is_a_weight(resume):
     assert "parameters (ema)" in said(resume("drops-ema"), "not-restored")
 
 
+def test_state_in_a_text_file_counts(resume):
+    assert "the step (step.txt)" in said(resume("counts-afresh"), "not-restored")
+
+
 def test_only_the_folder_is_normalised_in_a_path(resume):
     report = resume("path-and-count")
     assert [it["source"] for it in report["entries"] if it["status"] == "different"] == ["config.json.saved_to"]
@@ -78,6 +83,8 @@ def test_only_the_folder_is_normalised_in_a_path(resume):
         ("noisy", "", "not-deterministic", r"weights: .*by up to \d.*use_deterministic_algorithms"),
         ("timed", "", "not-deterministic", r"config.json.seconds.*--ignore"),
         ("idle", "", "no-training", "did not change"),
+        ("idle numbered-file logs", "", "no-training", "did not change"),
+        ("every-step", "", "several-checkpoints", "--saved"),
         ("drops-momentum", "--atol 100", "no-training", "more than the tolerance"),
         ("drops-momentum", "--ignore weight --ignore ema --ignore momentum", "no-training", "--ignore"),
         ("diverges", "", "non-finite", "NaN"),
@@ -128,12 +135,18 @@ def test_a_wrong_call_runs_nothing(resume, call, words):
         ("may-start-afresh", 203, "identical"),
         ("from-scratch", 203, "error"),
         ("from-scratch paths", 203, "error"),
+        ("reads-only-the-config", 203, "error"),
     ],
 )
 def test_a_trainer_that_is_told_where_to_stop_must_read_its_checkpoint(resume, faults, final, verdict):
     report = resume(f"absolute {faults}", f"--start-step 200 --assert *step={final}", count="{stop}")
     assert report["verdict"] == verdict
     assert bool(said(report, "checkpoint-unused")) == (verdict == "error")
+
+
+def test_a_trainer_that_saves_nothing_at_the_break_is_not_resumed(resume):
+    report = resume("absolute saves-on-starting drops-momentum", "--start-step 200", count="{stop}")
+    assert "nothing to resume" in said(report, "no-training")
 
 
 def test_saved_takes_the_highest_number(resume):

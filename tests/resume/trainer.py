@@ -1,5 +1,6 @@
 """A momentum-SGD trainer in plain Python, with faults to switch on: trainer.py CHECKPOINT STEPS OUT [FAULT...]."""
 
+import gzip
 import json
 import os
 import pickle
@@ -50,6 +51,9 @@ def save(state, folder, form="folder"):
 
 
 def load(path):
+    path = [*path.glob("ckpt_*"), *path.glob("state.*"), path][0] if path.is_dir() else path
+    if path.name == "runs":
+        path = max(path.iterdir(), key=lambda it: (len(it.name), it.name))
     if path.is_file():
         return json.loads(path.read_text()) if path.suffix == ".json" else pickle.loads(path.read_bytes())
     return {
@@ -76,7 +80,8 @@ def misbehave(source, out, faults):
         write_tensors(file, momentum=[9.0] * 4)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     if "touches" in faults:
-        (source / "config.json").write_bytes((source / "config.json").read_bytes())
+        file = source if source.is_file() else source / "config.json"
+        file.write_bytes(file.read_bytes())
     if "saves-nothing" in faults:
         sys.exit(0)
     if "logs" in faults:
@@ -89,6 +94,10 @@ def train(source, steps, out, faults):
     state = dict(START) if is_from_scratch else load(source)
     if "may-start-afresh" in faults and is_from_scratch:
         state["step"] = 0
+    if "reads-only-the-config" in faults:
+        state = dict(START)
+    if "saves-on-starting" in faults and steps == 201:
+        return save(state, out)
     if "absolute" in faults:
         steps -= state["step"]
     state |= {name: START[name] for name in START if f"drops-{name}" in faults}
@@ -112,7 +121,17 @@ def train(source, steps, out, faults):
         state |= {"saved_to": f"{out}/best", "resumed_from": str(source), "by_path": {str(out): 1}}
     if "path-and-count" in faults:
         state["saved_to"] = f"{out}/after-{steps}"
-    if "every-step" not in faults:
+    if "arguments" in faults:
+        state["args"] = {"steps": steps, "resume": os.path.relpath(source)}
+    if "no-best-yet" in faults:
+        state["best_model_score"] = float("inf")
+    if "counts-afresh" in faults:
+        (out / "step.txt").write_text(str(steps))
+    if "gzips" in faults:
+        (out / "extra.gz").write_bytes(gzip.compress(b"state", mtime=os.getpid()))
+    if "numbered-file" in faults:
+        (out / f"ckpt_seed0_step{state['step']}.pkl").write_bytes(pickle.dumps(state))
+    elif "every-step" not in faults:
         save(state, out, next((form for form in ("json", "pickle") if form in faults), "folder"))
 
 

@@ -9,10 +9,6 @@ use crate::package::{OtherFile, Package};
 use crate::report::Finding;
 use crate::{glob, names, pairing};
 
-/// These record a run, and no two runs write them alike.
-const LOGS: [&str; 10] =
-    ["*.log", "*log.txt", "*logs/*", "*tfevents*", "*.csv", "*.jsonl", "*.md", "*.png", "*.out", "*.err"];
-
 /// Pairing sees only the values, so it takes a pattern that names one of these files for unused.
 pub fn excuse_patterns(packages: [&Package; 2], ignore: &[String], findings: &mut Vec<Finding>) {
     let files = || packages.iter().flat_map(|package| &package.other_files);
@@ -31,7 +27,7 @@ pub fn compare(
     let [sources, exports] = packages.map(|package| package.other_files.iter().sorted_by_key(|it| &it.path));
     let (mut logs, mut unequal) = (Vec::new(), Vec::new());
     for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
-        let OtherFile { path, is_setting, .. } = pair.into_left();
+        let file @ OtherFile { path, is_setting, .. } = pair.into_left();
         let is_ignored = ignore.iter().any(|pattern| glob::matches(pattern, path));
         match pair {
             _ if is_ignored || *is_setting && !with_settings => {}
@@ -44,7 +40,7 @@ pub fn compare(
                 findings.push(Finding::different("missing", format!("{path}: missing from the export")))
             }
             EitherOrBoth::Both(source, export) if have_same_bytes(source, export, meter)? => {}
-            _ if LOGS.iter().any(|pattern| glob::matches(pattern, path)) => logs.push(path),
+            _ if file.is_log() => logs.push(path),
             _ => unequal.push(path),
         }
     }

@@ -4,15 +4,20 @@
 //! file are named after it, as in `optimizer.pt.state.0.step`.
 
 use super::{Layout, Package, WeightSet, in_order};
-use crate::bytes::{Bytes, Folder, Listed};
+use crate::bytes::{Bytes, Folder, Listed, Slice};
 use crate::fault::{Fault, Result};
 use crate::formats::{self, Parsed, Signature, json, json_state};
 use crate::measure::Meter;
-use crate::model::{Item, Model, Tensor, Value};
-use crate::{limits, receipt, settings};
+use crate::model::{Item, Model, Plain, Tensor, Value};
+use crate::{glob, limits, receipt, settings, training};
 
-/// Checkpoints of other frameworks, which can at least be compared byte for byte.
-const FOREIGN_EXTENSIONS: [&str; 8] = ["bin", "msgpack", "onnx", "onnx_data", "data", "gguf", "pb", "tflite"];
+/// These record a run, and no two runs write them alike.
+const LOGS: &str = "*.log *.log.* *log.txt logs/* */logs/* *tfevents* *.wandb *.csv *.tsv *.jsonl *.md *.html *.png *.jpg \
+    *.svg *.pdf *.out *.err";
+/// Longer text is compared as bytes, without normalising.
+const LONGEST_TEXT: u64 = 1 << 20;
+/// The header of a gzip file up to the end of its time stamp.
+const GZIP_STAMP_END: u64 = 8;
 
 /// A file that gave no values.
 #[derive(Clone)]
@@ -22,6 +27,16 @@ pub struct OtherFile {
     pub file: Bytes,
     /// The settings stage reads it, if both sides have such a package there.
     pub is_setting: bool,
+}
+
+impl OtherFile {
+    pub fn is_log(&self) -> bool {
+        is_log(&self.path)
+    }
+}
+
+fn is_log(path: &str) -> bool {
+    LOGS.split_whitespace().any(|pattern| glob::matches(pattern, path))
 }
 
 #[derive(Default)]
@@ -38,7 +53,24 @@ impl Package {
         Ok(Self { layout: Some(Layout::of_packages(root, walk.packages)?), ..walk.whole })
     }
 
-    pub(super) fn of_document(file: &Bytes, document: &serde_json::Value) -> Result<Self> {
+    /// A lone file, which need not be in any known format.
+    pub(super) fn of_lone_file(file: Bytes, folder: &Folder, meter: &Meter) -> Result<Self> {
+        let mut package = match formats::sniff(&file)? {
+            Signature::Json if json::read(&*file)?.get("weight_map").is_some() => Self::of_index(file, folder, meter)?,
+            Signature::Json => Self::of_document(&file, &json::read(&*file)?)?,
+            Signature::Unknown | Signature::Foreign(_) => Self::of_content(&file)?,
+            _ => Self::of_files(vec![file], folder, meter)?,
+        };
+        package
+            .model
+            .items
+            .iter_mut()
+            .filter(|item| item.name.is_empty())
+            .for_each(|item| item.name = "content".into());
+        Ok(package)
+    }
+
+    fn of_document(file: &Bytes, document: &serde_json::Value) -> Result<Self> {
         Ok(Self::of_model(file, "json", json_state::read(file.name(), document)?))
     }
 
@@ -46,34 +78,56 @@ impl Package {
         Self { model, files: vec![file.clone()], formats: vec![format], ..Self::default() }
     }
 
-    /// `None` for a file that is neither a checkpoint nor JSON.
-    fn of_any_file(name: &str, file: &Bytes) -> Result<Option<Self>> {
-        let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
-        let is_foreign = FOREIGN_EXTENSIONS.contains(&extension);
-        let is_named_as_weights = !is_foreign && !WeightSet::among([name].into_iter(), None).is_empty();
-        let as_bytes = || {
-            let item = Item::new(String::new(), Value::Tensor(Tensor::of_bytes(file)?));
-            Ok(Some(Self::of_model(file, "bytes", Model::of(vec![item]))))
+    /// A file in no known format as one value: its text, or its bytes.
+    fn of_content(file: &Bytes) -> Result<Self> {
+        let value = match short_text(file) {
+            Some(text) => Value::Plain(Plain::Text(text.replace("\r\n", "\n").into())),
+            None => {
+                let is_gzip = file.len() > GZIP_STAMP_END && file.read_array(0)? == [0x1f, 0x8b];
+                let start = if is_gzip { GZIP_STAMP_END } else { 0 };
+                Value::Tensor(Tensor::of_bytes(&Slice::of(file, start, file.len() - start)?)?)
+            }
         };
+        Ok(Self::of_model(file, "bytes", Model::of(vec![Item::new(String::new(), value)])))
+    }
+
+    /// `None` for a file that is unlikely to hold state.
+    fn of_any_file(path: &str, file: &Bytes) -> Result<Option<Self>> {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        let is_named_as_weights = !name.ends_with(".bin") && !WeightSet::among([name].into_iter(), None).is_empty();
         let read = || {
             let Parsed { format, model, records, .. } = formats::read(file)?;
-            Ok::<_, Fault>(Some(Self { records, ..Self::of_model(file, format, model) }))
+            Ok::<_, Fault>(Self { records, ..Self::of_model(file, format, model) })
         };
-        match formats::sniff(file)? {
-            Signature::Json if receipt::is_receipt(&**file) => Ok(None),
-            // A log may be named .json and hold a document on each line.
-            signature if signature == Signature::Json || extension == "json" => match json::read(&**file) {
-                Err(fault) if matches!(fault.code, "bad-json" | "encoding") => Ok(None),
-                document => Self::of_document(file, &document?).map(Some),
+        Ok(Some(match formats::sniff(file)? {
+            Signature::Safetensors | Signature::Pickle | Signature::Npy => read()?,
+            _ if name.starts_with('.') => return Ok(None),
+            Signature::Json if receipt::is_receipt(&**file) => return Ok(None),
+            signature if signature == Signature::Json || name.ends_with(".json") => match json::read(&**file) {
+                Ok(document) => Self::of_document(file, &document)?,
+                Err(fault) if name.ends_with(".json") && !has_a_document_a_line(file) => return Err(fault),
+                Err(_) => return Ok(None),
             },
-            Signature::Safetensors | Signature::Pickle | Signature::Npy => read(),
-            Signature::Zip => read().or_else(|fault| if fault.code == "unsupported" { as_bytes() } else { Err(fault) }),
-            Signature::Foreign(_) => as_bytes(),
-            signature if signature.is_model() || is_foreign => as_bytes(),
-            _ if is_named_as_weights => read(),
-            _ => Ok(None),
-        }
+            Signature::Zip => {
+                read().or_else(|it| if it.code == "unsupported" { Self::of_content(file) } else { Err(it) })?
+            }
+            signature if signature.is_model() => Self::of_content(file)?,
+            Signature::Empty | Signature::LfsPointer | Signature::Html if is_named_as_weights => read()?,
+            _ if training::is_named_as_state(name) => Self::of_content(file)?,
+            _ if is_log(path) || short_text(file).is_some() => return Ok(None),
+            _ => Self::of_content(file)?,
+        }))
     }
+}
+
+fn short_text(file: &Bytes) -> Option<String> {
+    (file.len() <= LONGEST_TEXT).then(|| file.read_text().ok()).flatten().filter(|text| !text.contains('\0'))
+}
+
+/// Some trainers write such a log under the name .json.
+fn has_a_document_a_line(file: &Bytes) -> bool {
+    let is_document = |line: &str| line.trim().is_empty() || json::parse("", line).is_ok();
+    file.read_text().is_ok_and(|text| text.lines().count() > 1 && text.lines().all(is_document))
 }
 
 impl Walk {
@@ -81,7 +135,7 @@ impl Walk {
         limits::FOLDER_DEPTH.check(&folder.name(), path.matches('/').count() as u64)?;
         let prefix = path.replace('/', ".");
         let mut listing = folder.list()?;
-        listing.retain(|it| !it.name.starts_with('.') && it.name != "__pycache__");
+        listing.retain(|it| !(it.is_folder && (it.name.starts_with('.') || it.name == "__pycache__")));
         let (subfolders, files): (Vec<Listed>, _) = listing.into_iter().partition(|it| it.is_folder);
         let mut names: Vec<&str> = files.iter().map(|it| it.name.as_str()).collect();
 
@@ -96,12 +150,13 @@ impl Walk {
 
         let opened = in_order(&names, |name| {
             let (file, is_setting) = (folder.open(name)?, is_package && is_setting(name));
-            let part = if is_setting { None } else { Package::of_any_file(name, &file)? };
+            let part = if is_setting { None } else { Package::of_any_file(&format!("{path}{name}"), &file)? };
             Ok(part.ok_or_else(|| OtherFile { path: format!("{path}{name}"), file, is_setting }))
         })?;
         for (name, part) in names.into_iter().zip(opened) {
             match part {
                 Ok(part) => self.add_file(&format!("{prefix}{name}"), part),
+                Err(_) if name.starts_with('.') => {}
                 Err(other) => self.whole.other_files.push(other),
             }
         }

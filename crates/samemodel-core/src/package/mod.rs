@@ -18,7 +18,7 @@ use splits::Split;
 
 use crate::bytes::{Bytes, Folder, Place};
 use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed, Signature, gguf, json};
+use crate::formats::{self, Parsed, Signature, gguf};
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{HeadTie, Item, Model, Value};
 use crate::report::{Finding, Input};
@@ -56,11 +56,9 @@ impl Package {
         let package = match place {
             Place::Folder(folder) if selection.all_files => Self::of_all_files(folder, meter),
             Place::Folder(folder) => Self::of_layout(Layout::survey(folder, selection)?, meter),
+            Place::File(file, folder) if selection.all_files => Self::of_lone_file(file, &folder, meter),
             Place::File(file, folder) if formats::sniff(&file)? == Signature::Json => {
-                match selection.all_files.then(|| json::read(&*file)).transpose()? {
-                    Some(document) if document.get("weight_map").is_none() => Self::of_document(&file, &document),
-                    _ => Self::of_index(file, &folder, meter),
-                }
+                Self::of_index(file, &folder, meter)
             }
             Place::File(file, folder) => Self::of_files(vec![file], &folder, meter),
         }?;

@@ -32,7 +32,7 @@ pub fn is_among(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|listed| listed == word)
 }
 
-fn has_any(list: &str, key: &str) -> bool {
+pub fn has_any(list: &str, key: &str) -> bool {
     words(key).any(|word| is_among(list, &word))
 }
 

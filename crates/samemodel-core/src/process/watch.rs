@@ -61,7 +61,8 @@ impl Watch {
             return Ok(());
         }
         let message = format!(
-            "The command altered the {} in the {run} run: it {}. Restore it, and make the command write only to {{out}}.",
+            "The command altered the {} in the {run} run: it {}. Restore it, and make the command write only to \
+             {{out}}.",
             self.role,
             names::first_few(&altered)
         );

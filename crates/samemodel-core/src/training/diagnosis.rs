@@ -114,6 +114,7 @@ fn not_restored(kind: StateKind, entries: &[&Entry]) -> String {
         StateKind::Scheduler => (kind.label(), " Load it, and plan it for the same total in every run."),
         StateKind::Random => (kind.label(), " Load it last, after all that draws random numbers while setting up."),
         StateKind::Step => (kind.label(), " Load it, and check how many steps each run takes."),
+        StateKind::Other => (kind.label(), " If that is no state, such as the run's arguments, name it with --ignore."),
         _ => (kind.label(), ""),
     };
     format!("Not restored: the {label} ({}).{advice}", names::summary(&names))

@@ -1,9 +1,11 @@
 //! The kind of each value, by the words of its name. A kind shapes the report; only bookkeeping affects a verdict.
 
+use std::borrow::Cow;
+
 use foldhash::HashSet;
 
-use crate::model::{Item, Number, Plain, Value};
-use crate::pairing::training_state::{WEIGHT_NAMES, is_among, is_optimizer_state, is_training_state, words};
+use crate::model::{Dtype, Item, Number, Plain, Value};
+use crate::pairing::training_state::{WEIGHT_NAMES, has_any, is_among, is_optimizer_state, is_training_state};
 use crate::report::StateKind;
 use crate::{glob, names};
 
@@ -47,15 +49,22 @@ pub const LIGHTNING_KEY: &str = "pytorch-lightning_version";
 
 /// Where a trainer without tensors keeps its weights, one number at a time.
 const WEIGHT_WORDS: &str = "weight weights bias biases param params parameters model coef theta w b";
+const FIGURE_WORDS: &str = "best score loss rate decay";
+const MOMENT_KEYS: &str = "m v mu nu buf";
+/// A file called so holds a whole checkpoint, whatever else its name says: `model_seed0.npz`, `ckpt_step9.pt`.
+const CHECKPOINT_WORDS: &str = "model ckpt checkpoint weights params last latest best final snapshot";
+const STATE_FILE_WORDS: &str = "state weights latest";
+const LOG_WORDS: &str = "log logs history metrics tfevents";
 
 pub fn kind_of(item: &Item) -> StateKind {
     if is_bookkeeping(&item.name) {
         return StateKind::Bookkeeping;
     }
-    // A config.json that is read as state is no library's, and may hold anything.
-    let marked = |path: &str| path.trim_start_matches("config.json").split('.').find_map(kind_of_segment);
+
+    let item = &*without_an_untelling_file(item);
+    let marked = |path: &str| path.split('.').find_map(kind_of_segment);
     let Some(tensor) = item.tensor() else {
-        let is_weight = is_real(item) && words(&item.name).any(|word| is_among(WEIGHT_WORDS, &word));
+        let is_weight = is_real(item) && has_any(WEIGHT_WORDS, &item.name) && !has_any(FIGURE_WORDS, &item.name);
         return marked(&item.name).unwrap_or(if is_weight { StateKind::Parameters } else { StateKind::Other });
     };
     // A model's own layers may be called anything, such as `generator` or `pos_embed`.
@@ -64,11 +73,38 @@ pub fn kind_of(item: &Item) -> StateKind {
     let kind = marked(if is_layer || !is_array && item.key().contains('.') { item.container() } else { &item.name });
     match kind {
         Some(StateKind::Optimizer) => StateKind::Optimizer,
-        _ if is_optimizer_state(item) => StateKind::Optimizer,
+        _ if is_optimizer_state(item) || is_among(MOMENT_KEYS, item.key()) => StateKind::Optimizer,
         Some(kind) if !is_array => kind,
         _ if is_training_state(item) => kind.unwrap_or(StateKind::Other),
         _ => StateKind::Parameters,
     }
+}
+
+/// The name of `optimizer.pt` tells what is in it. That of `ckpt_step9.pt`, or of a trainer's own config.json, does not.
+fn without_an_untelling_file(item: &Item) -> Cow<'_, Item> {
+    let (file, rest) = item.name.split_at(item.file_end as usize);
+    let stem = file.trim_end_matches('.').rsplit_once('.').map_or("", |(stem, _)| stem);
+    let is_numbered = |kind| kind == StateKind::Step && stem.contains(|it: char| it.is_ascii_digit());
+    if stem == "config" || has_any(CHECKPOINT_WORDS, stem) || kind_of_segment(stem).is_some_and(is_numbered) {
+        return Cow::Owned(Item {
+            key_start: item.key_start - file.len(),
+            ..Item::new(rest.into(), item.value.clone())
+        });
+    }
+    Cow::Borrowed(item)
+}
+
+/// Whether the item is among the options that a run was given, such as `args.steps`.
+pub fn is_an_option(item: &Item) -> bool {
+    let item = without_an_untelling_file(item);
+    item.container().split('.').find_map(kind_of_segment) == Some(StateKind::Other)
+}
+
+/// Whether a file in no known format, such as `step.txt` or `state.yaml`, is part of a checkpoint.
+pub fn is_named_as_state(file: &str) -> bool {
+    !has_any(LOG_WORDS, file)
+        && !has_any(FIGURE_WORDS, file)
+        && kind_of_segment(file).map_or(has_any(STATE_FILE_WORDS, file), |kind| kind != StateKind::Other)
 }
 
 /// The names of the items that are bookkeeping. Lightning's `epoch` is one of its progress counters, which a restart
@@ -78,9 +114,18 @@ pub fn bookkeeping(items: &[Item]) -> HashSet<String> {
     items.iter().filter(|item| is_bookkeeping(&item.name)).map(|item| item.name.clone()).chain(epochs).collect()
 }
 
-/// A weight that only the optimizer changes. A BatchNorm's statistics move even when nothing is learnt.
-pub fn is_trained(item: &Item) -> bool {
-    is_real(item) && kind_of(item) == StateKind::Parameters && !names::last_segment(&item.name).starts_with("running_")
+/// The weights that only the optimizer changes: a BatchNorm's statistics move even when nothing is learnt. Where no
+/// name says which they are, they are the files in unknown formats, and the numbers of no other kind.
+pub fn trained(items: &[Item]) -> Vec<&Item> {
+    let of_kind = |kind| items.iter().filter(move |item| kind_of(item) == kind);
+    let is_weight = |item: &&Item| is_real(item) && !names::last_segment(&item.name).starts_with("running_");
+    let is_opaque = |item: &&Item| item.tensor().is_some_and(|tensor| tensor.dtype == Dtype::Bits8);
+    let choices = [
+        of_kind(StateKind::Parameters).filter(is_weight).collect::<Vec<_>>(),
+        of_kind(StateKind::Parameters).filter(is_opaque).collect(),
+        of_kind(StateKind::Other).filter(is_weight).filter(|item| !has_any(FIGURE_WORDS, &item.name)).collect(),
+    ];
+    choices.into_iter().find(|choice| !choice.is_empty()).unwrap_or_default()
 }
 
 fn is_real(item: &Item) -> bool {
@@ -97,8 +142,7 @@ fn is_bookkeeping(name: &str) -> bool {
 
 fn kind_of_segment(segment: &str) -> Option<StateKind> {
     let lower = segment.to_lowercase();
-    let is_marked = |texts: &str, whole: &str| {
-        texts.split_whitespace().any(|text| lower.contains(text)) || words(segment).any(|word| is_among(whole, &word))
-    };
+    let is_marked =
+        |texts: &str, whole: &str| texts.split_whitespace().any(|text| lower.contains(text)) || has_any(whole, segment);
     MARKS.iter().find(|(_, texts, whole)| is_marked(texts, whole)).map(|(kind, ..)| *kind)
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 pub use diagnosis::{diagnose, extent};
-pub use kinds::{bookkeeping, is_trained, kind_of};
+pub use kinds::{bookkeeping, is_an_option, is_named_as_state, kind_of, trained};
 
 use crate::model::{Item, Model};
 use crate::report::{Entry, Finding, StateKind, Status};

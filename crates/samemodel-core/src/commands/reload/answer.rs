@@ -172,6 +172,13 @@ fn is_respelled(expected: &Scalar, actual: &Scalar) -> bool {
 fn split_cells(sides: &mut [Vec<Leaf>; 2]) {
     let is_cell = |leaf: &Leaf| matches!(leaf.value, Scalar::Cell { .. });
     let are_cells = sides.each_ref().map(|leaves| leaves.iter().any(is_cell));
+    // Between two cells, `1 2` is not `[1, 2]`.
+    let is_bracketed =
+        |leaf: &Leaf| matches!(leaf.value, Scalar::Cell { text, .. } if text.trim_start().starts_with('['));
+    let bracketed = sides.each_ref().map(|leaves| leaves.iter().filter(|it| is_bracketed(it)).count());
+    if are_cells == [true; 2] && bracketed[0] != bracketed[1] {
+        return;
+    }
     for side in (0..2).filter(|&side| are_cells[side]) {
         for leaf in std::mem::take(&mut sides[side]) {
             let is_text = |other: &Leaf| other.path == leaf.path && matches!(other.value, Scalar::Text(_));

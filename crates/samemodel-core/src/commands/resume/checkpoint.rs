@@ -1,18 +1,16 @@
-//! The checkpoint that one run saved, and making two of them comparable.
+//! The checkpoint that one run saved.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
 use crate::bytes::Locator;
 use crate::fault::{Fault, Result};
-use crate::measure::{Meter, Survey};
+use crate::measure::{Claim, Difference, Meter, Survey, Tolerance};
 use crate::model::{Item, Number, Plain, Value};
 use crate::package::{Package, Selection};
 use crate::progress::Progress;
-use crate::report::{Entry, StateKind, Status};
 use crate::{glob, limits, names, training};
 
 pub struct Checkpoint {
@@ -20,7 +18,9 @@ pub struct Checkpoint {
     pub package: Package,
     pub meter: Meter,
     /// The ways in which the run may have written down the path that it started from.
-    origins: Vec<String>,
+    pub origins: Vec<String>,
+    /// The run's `{steps}`.
+    pub steps: u64,
 }
 
 /// The checkpoint among what a run wrote to `out`.
@@ -57,24 +57,55 @@ fn children(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 impl Checkpoint {
-    pub fn open(path: PathBuf, origin: &Path, progress: &Progress) -> Result<Self> {
+    pub fn open(path: PathBuf, origin: &Path, steps: u64, progress: &Progress) -> Result<Self> {
         let (meter, selection) = (Meter::new(progress.clone()), Selection { all_files: true, variant: None });
         let package = crate::commands::open_with(&Locator::new(false, progress), &path, &selection, &meter)?;
         let origins = origin.canonicalize().into_iter().chain([origin.to_owned()]);
-        Ok(Self { path, package, meter, origins: origins.map(|path| path.display().to_string()).collect() })
+        Ok(Self { path, package, meter, steps, origins: origins.map(|path| path.display().to_string()).collect() })
     }
 
-    fn trained(&self) -> impl Iterator<Item = &Item> {
-        self.package.model.items.iter().filter(|item| training::is_trained(item))
+    fn trained(&self, ignore: &[String]) -> Vec<&Item> {
+        let mut trained = training::trained(&self.package.model.items);
+        trained.retain(|item| !ignore.iter().any(|pattern| item.is_called(pattern)));
+        trained
     }
 
-    pub fn trained_names(&self) -> HashSet<&str> {
-        self.trained().map(|item| item.name.as_str()).collect()
+    /// Whether `other` holds every one of these weights too. Files may be named after their step, so they do not count.
+    pub fn has_the_weights_of(&self, other: &Self, tolerance: Tolerance, ignore: &[String]) -> Result<bool> {
+        let place = |item: &Item| match item.name_parts().last() {
+            Some(inside_the_file) => inside_the_file.to_owned(),
+            None => item.name.clone(),
+        };
+        let candidates = other.package.model.items.iter().into_group_map_by(|item| names::template(&place(item)));
+        'weights: for item in self.trained(ignore) {
+            let alike = candidates.get(&names::template(&place(item))).map_or(&[][..], Vec::as_slice);
+            let namesakes = alike.iter().copied().filter(|it| place(it) == place(item)).collect_vec();
+            // A file of one bare array has only its own name, which may hold the step.
+            for candidate in if namesakes.is_empty() { alike } else { &namesakes } {
+                if self.agree(&item.value, &candidate.value, tolerance)? {
+                    continue 'weights;
+                }
+            }
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn agree(&self, ours: &Value, theirs: &Value, tolerance: Tolerance) -> Result<bool> {
+        Ok(match (ours, theirs) {
+            (Value::Tensor(ours), Value::Tensor(theirs)) => {
+                self.meter.prove(&[Claim::agrees(ours.clone(), theirs.clone(), tolerance)])? == [true]
+            }
+            (Value::Plain(Plain::Number(ours)), Value::Plain(Plain::Number(theirs))) => {
+                Difference::of_numbers(*ours, *theirs, tolerance).beyond.count == 0
+            }
+            _ => false,
+        })
     }
 
     /// NaN agrees with NaN, whatever was restored.
     pub fn require_sound_weights(&self, ignore: &[String]) -> Result<()> {
-        if self.trained().next().is_none() {
+        if self.trained(&[]).is_empty() {
             let message = format!(
                 "{} holds no weights in a format that can be read. Pick the checkpoint out with --saved.",
                 self.path.display()
@@ -82,7 +113,7 @@ impl Checkpoint {
             return Err(Fault::error("no-weights", message));
         }
         let mut unsound = Vec::new();
-        for item in self.trained().filter(|item| !ignore.iter().any(|pattern| item.is_called(pattern))) {
+        for item in self.trained(ignore) {
             let is_sound = match &item.value {
                 Value::Plain(plain) => !matches!(plain, Plain::Number(Number::Real(real)) if !real.is_finite()),
                 Value::Tensor(tensor) if !tensor.is_readable() => true,
@@ -104,51 +135,4 @@ impl Checkpoint {
         );
         Err(Fault::error("non-finite", message))
     }
-}
-
-/// The two packages without what differs only because they come from two runs, and an entry for each piece of
-/// bookkeeping that was taken out. `folders` are the names of the runs' folders.
-pub fn level(checkpoints: [&Checkpoint; 2], folders: &[String]) -> ([Package; 2], Vec<Entry>) {
-    let anywhere = |text: &str| folders.iter().fold(text.to_owned(), |text, folder| text.replace(folder, "{run}"));
-    let mut packages = checkpoints.map(|checkpoint| checkpoint.package.clone());
-    for item in packages.iter_mut().flat_map(|package| &mut package.model.items) {
-        if folders.iter().any(|folder| item.name.contains(folder)) {
-            let (head, key) = item.name.split_at(item.key_start);
-            item.file_end = anywhere(&item.name[..item.file_end as usize]).len() as u32;
-            (item.key_start, item.name) = (anywhere(head).len(), anywhere(head) + &anywhere(key));
-        }
-    }
-
-    let [source, export] = packages.each_mut().map(|package| &mut package.model.items);
-    let mut counterparts: HashMap<&str, &mut Value> = export.iter_mut().map(|it| (&*it.name, &mut it.value)).collect();
-    let mut agreeing = HashSet::default();
-    for item in source.iter() {
-        let Some((Value::Plain(ours), Value::Plain(theirs))) = Some(&item.value).zip(counterparts.remove(&*item.name))
-        else {
-            continue;
-        };
-        if let (Plain::Text(one), Plain::Text(other)) = (ours, &*theirs) {
-            // A path into the interrupted run's folder may mean "where I started" or "what I saved earlier".
-            let from_origin = |side: usize, text: &str| {
-                let origins = checkpoints[side].origins.iter();
-                anywhere(&origins.fold(text.to_owned(), |text, origin| text.replace(origin, "{checkpoint}")))
-            };
-            if anywhere(one) == anywhere(other) || from_origin(0, one) == from_origin(1, other) {
-                theirs.clone_from(ours);
-            }
-        }
-        agreeing.extend((ours == theirs).then(|| item.name.clone()));
-    }
-
-    let [ours, theirs] = [source, export].map(|items| {
-        let bookkeeping = training::bookkeeping(items);
-        let is_aside = |item: &mut Item| bookkeeping.contains(&item.name) && !agreeing.contains(&item.name);
-        items.extract_if(.., is_aside).map(|item| item.name).collect_vec()
-    });
-    let sides: [HashSet<_>; 2] = [&ours, &theirs].map(|names| names.iter().collect());
-    let entry = |name: &String| {
-        let [source, export] = sides.each_ref().map(|side| side.contains(name).then(|| name.clone()));
-        Entry { kind: Some(StateKind::Bookkeeping), ..Entry::new(source, export, Status::Ignored) }
-    };
-    (packages, ours.iter().chain(&theirs).unique().map(entry).collect())
 }

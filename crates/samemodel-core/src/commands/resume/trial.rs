@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use super::ResumeOptions;
 use super::assertion::Assertion;
 use super::checkpoint::{self, Checkpoint};
+use super::levelling;
 use crate::commands::CompareOptions;
 use crate::commands::comparer::Comparer;
 use crate::fault::{Fault, Result};
+use crate::measure::Tolerance;
 use crate::names::{self, counted};
 use crate::process::{CommandLine, Runner};
 use crate::receipt::Evidence;
@@ -35,17 +37,19 @@ impl Trial<'_> {
         let usual_time = began.elapsed();
         whole.require_sound_weights(&self.options.ignore)?;
         let interrupted = self.train("interrupted", self.start, 0..stop_after, None)?;
+        self.require_a_new_checkpoint(&interrupted)?;
         self.require_progress(&interrupted, &whole)?;
         let resumed = self.train("resumed", &interrupted.path, stop_after..steps, None)?;
 
-        let mut outcome = self.compare(&whole, &resumed, self.comparison)?;
+        let mut outcome = self.compare(&whole, &resumed)?;
         match outcome.verdict {
             Verdict::Different => {
+                require_one_checkpoint([&whole, &resumed], &outcome.entries)?;
                 self.require_determinism(&whole)?;
                 explain(&mut outcome);
             }
             verdict if verdict.is_pass() && self.command.uses("stop") => {
-                outcome.findings.extend(self.require_checkpoint_matters(&whole, usual_time)?);
+                outcome.findings.extend(self.require_checkpoint_matters(&interrupted, &whole, usual_time)?);
             }
             _ => {}
         }
@@ -54,7 +58,8 @@ impl Trial<'_> {
             evidence.add_transient_model(role, &checkpoint.package);
         }
         let message = format!(
-            "The source trained {} without a break. The export stopped after {stop_after} and went on in a new process.",
+            "The source trained {} without a break. The export stopped after {stop_after} and went on in a new \
+             process.",
             counted(steps, "step")
         );
         report.findings.push(Finding::note("runs", message));
@@ -79,14 +84,13 @@ impl Trial<'_> {
         ];
         let out = self.runner.run_within(limit, run, &values)?;
         let path = checkpoint::find(&out, self.options.saved.as_deref(), run)?;
-        Checkpoint::open(path, from, &self.options.progress)
+        Checkpoint::open(path, from, span.end - span.start, &self.options.progress)
     }
 
-    fn compare(&self, source: &Checkpoint, export: &Checkpoint, options: &CompareOptions) -> Result<Report> {
-        let runs = ["uninterrupted", "interrupted", "resumed", "repeated", "control"];
-        let (packages, bookkeeping) =
-            checkpoint::level([source, export], &runs.map(|run| self.runner.folder_name(run)));
-        let mut comparer = Comparer::new(options)?;
+    fn compare(&self, source: &Checkpoint, export: &Checkpoint) -> Result<Report> {
+        let runs = ["uninterrupted", "interrupted", "resumed", "repeated"];
+        let (packages, bookkeeping) = levelling::level([source, export], &runs.map(|run| self.runner.folder_name(run)));
+        let mut comparer = Comparer::new(self.comparison)?;
         (comparer.same_loader, comparer.is_training_run) = (true, true);
         let mut report = Report::open("resume");
         comparer.weights(&packages[0], &packages[1], &mut report)?;
@@ -101,26 +105,42 @@ impl Trial<'_> {
         Ok(report.conclude(Verdict::Identical, Gate::default()))
     }
 
-    /// Weights that stand still after the break would agree whatever was restored.
-    fn require_progress(&self, interrupted: &Checkpoint, whole: &Checkpoint) -> Result<()> {
-        let ResumeOptions { steps, stop_after, .. } = *self.options;
-        let entries = self.compare(whole, interrupted, self.comparison)?.entries;
-        let trained = whole.trained_names();
-        let has_moved = |entry: &&Entry| {
-            !matches!(entry.status, Status::Identical | Status::Equivalent | Status::Ignored | Status::Extra)
-                && entry.source.as_deref().is_some_and(|name| trained.contains(name))
+    /// A run that saved nothing at the break, but only on starting, is repeated whole instead of resumed.
+    fn require_a_new_checkpoint(&self, interrupted: &Checkpoint) -> Result<()> {
+        // The command may start from any format.
+        let Ok(start) = Checkpoint::open(self.start.to_owned(), self.start, 0, &self.options.progress) else {
+            return Ok(());
         };
-        let moved: Vec<_> = entries.iter().filter(has_moved).collect();
-        if moved.iter().any(|entry| entry.status != Status::Close) {
+        if !interrupted.has_the_weights_of(&start, Tolerance::default(), &self.options.ignore)? {
             return Ok(());
         }
-        let (what, advice) = match moved[..] {
-            [] => (
+        // A warm-up's first step moves only the counters.
+        let has_moved = |entry: &Entry| entry.status == Status::Different && entry.kind != Some(StateKind::Other);
+        if self.compare(&start, interrupted)?.entries.iter().any(has_moved) {
+            return Ok(());
+        }
+        let message = format!(
+            "The weights did not change in the first {}, and nor did any counter, so there is nothing to resume. Make \
+         the command train, and save when it stops.",
+            counted(self.options.stop_after, "step")
+        );
+        Err(Fault::error("no-training", message))
+    }
+
+    /// Weights that stand still after the break would agree whatever was restored.
+    fn require_progress(&self, interrupted: &Checkpoint, whole: &Checkpoint) -> Result<()> {
+        let ResumeOptions { steps, stop_after, ignore, .. } = self.options;
+        if !whole.has_the_weights_of(interrupted, self.comparison.tolerance()?, ignore)? {
+            return Ok(());
+        }
+        let (what, advice) = if whole.has_the_weights_of(interrupted, Tolerance::default(), ignore)? {
+            (
                 "",
                 "Check that the command takes the steps that it is given, at a learning rate above 0, and that \
                  --ignore leaves some weights in",
-            ),
-            _ => (" by more than the tolerance", "Train longer, or allow less"),
+            )
+        } else {
+            (" by more than the tolerance", "Train longer, or allow less")
         };
         let message = format!(
             "The weights did not change{what} between step {stop_after} and step {steps} of the run, so it proves \
@@ -131,7 +151,7 @@ impl Trial<'_> {
 
     fn require_determinism(&self, whole: &Checkpoint) -> Result<()> {
         let repeated = self.train("repeated", self.start, 0..self.options.steps, None)?;
-        let noise = self.compare(whole, &repeated, self.comparison)?;
+        let noise = self.compare(whole, &repeated)?;
         if noise.verdict.is_pass() {
             return Ok(());
         }
@@ -151,37 +171,76 @@ impl Trial<'_> {
             _ => format!("their weights: {}. {DETERMINISM}.", listed(&weights)),
         };
         let message = format!(
-            "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in {detail}"
+            "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in \
+             {detail}"
         );
         Err(Fault::error("not-deterministic", message))
     }
 
-    /// A command that is told where to stop could train from scratch each time, and agree with itself.
-    fn require_checkpoint_matters(&self, whole: &Checkpoint, usual_time: Duration) -> Result<Option<Finding>> {
+    /// A command that is told where to stop could train from scratch each time, and agree with itself. So it is run with
+    /// no checkpoint. One that then fails may still read only a config there, so it is asked to reach the break from the
+    /// final checkpoint, which a command that resumes cannot do.
+    fn require_checkpoint_matters(
+        &self,
+        interrupted: &Checkpoint,
+        whole: &Checkpoint,
+        usual_time: Duration,
+    ) -> Result<Option<Finding>> {
         let empty = self.runner.make_folder("control", "nothing")?;
         let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
         // From scratch to a late step could take days, while a command that ignores its checkpoint takes as long as ever.
-        let limit = (5 * usual_time).max(Duration::from_secs(60));
-        let control = match self.train("control", &nothing, 0..self.options.steps, Some(limit)) {
-            Ok(control) => control,
-            Err(fault) if matches!(fault.code, "command-failed" | "nothing-saved") => return Ok(None),
-            Err(fault) if fault.code == "timeout" => {
-                let message = "A run with no checkpoint to read was stopped for its length, so it is likely but not \
-                    proved that the command reads its checkpoint. Make it fail when there is none.";
-                return Ok(Some(Finding::warning("checkpoint-unused", message)));
+        let limit = (5 * usual_time).max(Duration::from_secs(30));
+        let controls = [
+            ("control", &nothing, whole, "with no checkpoint to read"),
+            ("second-control", &whole.path, interrupted, "whichever checkpoint it is given"),
+        ];
+        for (run, from, like, how) in controls {
+            // Only the weights tell: such a command may still record which checkpoint it was given.
+            match self.train(run, from, 0..like.steps, Some(limit)) {
+                Ok(control)
+                    if like.has_the_weights_of(&control, self.comparison.tolerance()?, &self.options.ignore)? =>
+                {
+                    let message = format!(
+                        "The command gives the same weights {how}, so it may never resume at all. Make it load \
+                     {{checkpoint}}, and fail when that is missing; or start from a checkpoint that has been \
+                     trained."
+                    );
+                    return Err(Fault::error("checkpoint-unused", message));
+                }
+                Ok(_) => break,
+                Err(fault) if matches!(fault.code, "command-failed" | "nothing-saved") => {}
+                Err(fault) if fault.code == "timeout" => {
+                    let message = format!(
+                        "The {run} run took too long and was stopped, so it is likely but not proved that the command \
+                     reads its checkpoint."
+                    );
+                    return Ok(Some(Finding::warning("checkpoint-unused", message)));
+                }
+                Err(fault) => return Err(fault),
             }
-            Err(fault) => return Err(fault),
-        };
-        // Only the weights tell: such a command may still record which checkpoint it was given.
-        let trained = whole.trained_names();
-        let entries = self.compare(whole, &control, self.comparison)?.entries;
-        let is_weight = |entry: &&Entry| entry.source.as_deref().is_some_and(|name| trained.contains(name));
-        if entries.iter().filter(is_weight).any(|entry| matches!(entry.status, Status::Different | Status::Missing)) {
-            return Ok(None);
         }
-        let message = "The command gives the same weights with no checkpoint to read, so it may never resume at all. \
-            Make it load {checkpoint}, and fail when that is missing; or start from a checkpoint that has been trained.";
-        Err(Fault::error("checkpoint-unused", message))
+        Ok(None)
+    }
+}
+
+/// A command that saves as it goes leaves more checkpoints after a longer run, which is no fault of resuming.
+fn require_one_checkpoint(checkpoints: [&Checkpoint; 2], entries: &[Entry]) -> Result<()> {
+    let [whole, resumed] = checkpoints.map(|checkpoint| {
+        let root = checkpoint.path.display().to_string();
+        checkpoint.package.files.iter().map(|file| file.name().replacen(&root, "{out}", 1)).collect::<Vec<_>>()
+    });
+    let is_earlier = |file: &&String| {
+        !resumed.contains(file) && resumed.iter().any(|it| names::template(it) == names::template(file))
+    };
+    match whole.iter().find(is_earlier) {
+        Some(file) if entries.iter().all(|entry| entry.status != Status::Different) => {
+            let message = format!(
+                "The uninterrupted run saved more checkpoints than the resumed one, such as {file}. Pick the last \
+                 with --saved, as in --saved 'checkpoint-*'."
+            );
+            Err(Fault::error("several-checkpoints", message))
+        }
+        _ => Ok(()),
     }
 }
 
