@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,10 @@ class Example:
     def judge(self, flags, arguments):
         line = [self.binary, *flags.split(), "--json", "--work-dir", "work", "--", *self.script, *arguments.split()]
         report = json.loads(subprocess.run(line, cwd=self.folder, env=QUIET, capture_output=True).stdout)
-        return report["verdict"], {finding["code"]: finding["message"] for finding in reversed(report["findings"])}
+        said = defaultdict(str)
+        for finding in report["findings"]:
+            said[finding["code"]] += finding["message"]
+        return report["verdict"], said
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,12 @@ pub fn diagnose(entries: &[Entry]) -> Option<Diagnosis> {
         blamed = std::mem::take(&mut rest);
     }
     let mut causes: Vec<_> = by_kind(&blamed).map(|(kind, entries)| not_restored(kind, &entries)).collect();
+    if blamed.iter().any(|it| it.kind == Some(StateKind::Random)) && state.of(StateKind::Data).next().is_none() {
+        causes.push(
+            "The checkpoint holds no data cursor, and a loader that starts afresh draws other random numbers too."
+                .to_owned(),
+        );
+    }
     if causes.is_empty() && !rest.is_empty() {
         causes.push(state.suspects());
     }
