@@ -1,6 +1,7 @@
 //! Entry points for the targets in fuzz/. Each must return, whatever its input.
 
 use crate::bytes::{Cursor, Memory};
+use crate::formats::distributed;
 use crate::measure::{Meter, Survey, Tolerance};
 use crate::model::Model;
 use crate::pairing::Policy;
@@ -14,11 +15,22 @@ const MOST_BYTES_READ: u64 = 1 << 16;
 /// Reads `data` as a model file, and then its tensors.
 pub fn model(data: Vec<u8>) {
     let Ok(parsed) = formats::read(&Memory::blob("fuzz", data)) else { return };
-    let tensors = parsed
-        .model
-        .tensors()
-        .map(|(_, tensor)| tensor)
-        .filter(|it| it.is_readable() && it.byte_len() <= MOST_BYTES_READ);
+    read_tensors(&parsed.model);
+}
+
+/// Reads `data` as the metadata of a distributed checkpoint. What follows its first 8 KiB is each rank's file.
+pub fn distributed(data: Vec<u8>) {
+    let rank = Memory::blob("rank", data.get(8 << 10..).unwrap_or_default().to_vec());
+    let Ok(table) = distributed::read_metadata(&Memory::blob("fuzz", data)) else { return };
+    let files = table.files().map(|name| (name, rank.clone())).collect();
+    if let Ok(parsed) = distributed::join("fuzz", std::slice::from_ref(&table), files, |_| false) {
+        read_tensors(&parsed.model);
+    }
+}
+
+fn read_tensors(model: &Model) {
+    let tensors =
+        model.tensors().map(|(_, tensor)| tensor).filter(|it| it.is_readable() && it.byte_len() <= MOST_BYTES_READ);
     for tensor in tensors.take(64) {
         Meter::new(Progress::default()).profiles(&[Survey { tensor, moments: true, checksum: true }]).ok();
     }

@@ -30,10 +30,24 @@ pub fn open_as(path: &Path, name: String, provenance: Option<Provenance>) -> Res
     if !fs::metadata(path).map_err(failed)?.is_file() {
         return Err(Fault::unsupported(&name, "not a regular file. Save its content to a file first."));
     }
-    let file = File::open(path).map_err(failed)?;
+    let file = open_one_more(path).map_err(failed)?;
     let stamp = Stamp::of(&file).map_err(failed)?;
     let reader = file.into();
     Ok(Arc::new(LocalFile { name, path: path.to_owned(), reader, stamp, provenance }))
+}
+
+/// A checkpoint of a thousand ranks has more files than a process may hold open until it asks.
+fn open_one_more(path: &Path) -> io::Result<File> {
+    let opened = File::open(path);
+    #[cfg(unix)]
+    if opened.as_ref().is_err_and(|error| rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)) {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let limit = getrlimit(Resource::Nofile);
+        // macOS reports no maximum, and refuses more than this.
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(10_240)), ..limit }).ok();
+        return File::open(path);
+    }
+    opened
 }
 
 struct Disk(PathBuf);
@@ -147,7 +161,7 @@ impl Blob for LocalFile {
     }
 
     fn confirm_unchanged(&self) -> Result<()> {
-        match File::open(&self.path).and_then(|file| Stamp::of(&file)) {
+        match open_one_more(&self.path).and_then(|file| Stamp::of(&file)) {
             Ok(now) if now == self.stamp => Ok(()),
             _ => Err(self.changed("changed")),
         }

@@ -7,7 +7,7 @@ use url::Url;
 
 use super::http::{self, Client};
 use super::hub::{self, Address, PullRequest, Settings};
-use super::{Place, local};
+use super::{Place, local, s3};
 use crate::fault::{Fault, Result};
 use crate::progress::Progress;
 
@@ -45,6 +45,7 @@ impl Locator {
                     None => http::locate(&client, url),
                 }
             }
+            Some(("s3", rest)) => s3::locate(rest, &self.progress),
             _ => local::locate(location),
         }
     }
@@ -57,6 +58,9 @@ impl Locator {
 /// A location as a report may show it.
 pub fn without_secrets(location: &Path) -> String {
     let text = location.display().to_string();
+    if let Some(address) = text.strip_prefix("s3://") {
+        return s3::name_of(address);
+    }
     let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "https" | "http"));
     url.map_or(text, |url| http::name_of(&url))
 }

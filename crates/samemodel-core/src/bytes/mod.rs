@@ -9,7 +9,9 @@ mod local;
 mod locator;
 mod provenance;
 mod remote;
+mod s3;
 mod slice;
+mod spool;
 
 use std::ops::Range;
 use std::path::Path;
@@ -25,6 +27,7 @@ pub use locator::{Locator, without_secrets};
 pub use provenance::{Derivation, Provenance};
 pub use remote::{Wants, with_threads_for};
 pub use slice::{Memory, Slice};
+pub use spool::{Room, Spools};
 
 use crate::fault::{Fault, Result};
 use crate::limits::{self, Limit};

@@ -1,5 +1,6 @@
 //! One reader for each format. Readers take in headers, never weights.
 
+pub mod distributed;
 pub mod gguf;
 pub mod json;
 pub mod json_state;
@@ -37,6 +38,17 @@ impl Parsed {
     fn new(format: &'static str, model: Model) -> Self {
         Self { format, model, records: Vec::new(), side_files: Vec::new() }
     }
+
+    /// The steps that every format ends with. `own_bytes` are those stored outside the side files.
+    fn finished(mut self, name: &str, own_bytes: u64) -> Result<Self> {
+        let model = &mut self.model;
+        limits::ENTRIES.check(name, model.items.len() as u64)?;
+        let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
+        let stored = self.side_files.iter().fold(own_bytes, |sum, side| sum.saturating_add(side.len()));
+        limits::expansion(stored).check(name, expanded.fold(0, u64::saturating_add))?;
+        normalise(model);
+        Ok(self)
+    }
 }
 
 pub fn read(file: &Bytes) -> Result<Parsed> {
@@ -45,7 +57,7 @@ pub fn read(file: &Bytes) -> Result<Parsed> {
 
 /// As `read`, for a file that may name side files in its `folder`.
 pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
-    let mut parsed = match sniff(file)? {
+    let parsed = match sniff(file)? {
         Signature::Safetensors => Parsed::new("safetensors", safetensors::read(file)?),
         Signature::Zip => read_zip(file)?,
         Signature::Pickle => torch::read_pickle(file)?,
@@ -54,13 +66,7 @@ pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
         Signature::Gguf => Parsed::new("gguf", gguf::read(file)?),
         other => return Err(other.refusal(file.name())),
     };
-    let model = &mut parsed.model;
-    limits::ENTRIES.check(file.name(), model.items.len() as u64)?;
-    let expanded = model.tensors().filter(|(_, tensor)| tensor.is_readable()).map(|(_, tensor)| tensor.byte_len());
-    let stored = parsed.side_files.iter().fold(file.len(), |sum, side| sum.saturating_add(side.len()));
-    limits::expansion(stored).check(file.name(), expanded.fold(0, u64::saturating_add))?;
-    normalise(model);
-    Ok(parsed)
+    parsed.finished(file.name(), file.len())
 }
 
 /// What every reader's model needs before it is used.

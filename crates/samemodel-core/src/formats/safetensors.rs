@@ -50,6 +50,10 @@ impl<'a> Visitor<'a> for Header<'a> {
 }
 
 pub fn read(file: &Bytes) -> Result<Model> {
+    read_with_metadata(file).map(|(model, _)| model)
+}
+
+pub fn read_with_metadata(file: &Bytes) -> Result<(Model, BTreeMap<String, String>)> {
     let name = file.name();
     let header_len = u64::from_le_bytes(file.read_array(0)?);
     let text = file.read_vec(8, header_len, limits::HEADER_BYTES)?;
@@ -67,22 +71,22 @@ pub fn read(file: &Bytes) -> Result<Model> {
     let data_start = 8 + header_len;
     check_coverage(file, data_start, &tensors)?;
 
-    let declared_ties = declared_ties(metadata, &tensors);
+    let declared_ties = declared_ties(&metadata, &tensors);
     let item = |(name, described): (String, Described)| {
         let tensor = tensor(file, data_start, &name, described)?;
         Ok(Item::new(name, Value::Tensor(tensor)))
     };
-    Ok(Model { declared_ties, ..Model::of(tensors.into_iter().map(item).collect::<Result<_>>()?) })
+    Ok((Model { declared_ties, ..Model::of(tensors.into_iter().map(item).collect::<Result<_>>()?) }, metadata))
 }
 
 /// Writers record a dropped name as metadata whose value is the name that they kept.
-fn declared_ties(metadata: BTreeMap<String, String>, tensors: &[(String, Described)]) -> Vec<DeclaredTie> {
+fn declared_ties(metadata: &BTreeMap<String, String>, tensors: &[(String, Described)]) -> Vec<DeclaredTie> {
     if metadata.keys().all(|key| key == "format") {
         return Vec::new();
     }
     let stored: HashSet<_> = tensors.iter().map(|(name, _)| name).collect();
-    let ties = metadata.into_iter().filter(|(dropped, kept)| stored.contains(kept) && !stored.contains(dropped));
-    ties.map(|(dropped, kept)| DeclaredTie { dropped, kept }).collect()
+    let ties = metadata.iter().filter(|(dropped, kept)| stored.contains(kept) && !stored.contains(dropped));
+    ties.map(|(dropped, kept)| DeclaredTie { dropped: dropped.clone(), kept: kept.clone() }).collect()
 }
 
 fn check_coverage(file: &Bytes, data_start: u64, tensors: &[(String, Described)]) -> Result<()> {

@@ -31,9 +31,14 @@ pub struct Archive {
 
 impl Archive {
     pub fn open(file: &Bytes) -> Result<Self> {
+        Self::open_with(file, DIRECTORY_BUFFER_BYTES)
+    }
+
+    /// Reads the directory `buffer_bytes` at a time.
+    pub fn open_with(file: &Bytes, buffer_bytes: usize) -> Result<Self> {
         let name = file.name();
         let reader = Reader { file, fault: OnceLock::new() };
-        let mut buffer = vec![0; DIRECTORY_BUFFER_BYTES];
+        let mut buffer = vec![0; buffer_bytes];
         let directory = ZipLocator::new().locate_in_reader(&reader, &mut buffer, file.len());
         let directory = directory
             .map_err(|_| reader.fault_or(Fault::truncated(name, "its zip directory, which comes last, is missing")))?;

@@ -10,6 +10,7 @@ use super::ruling::Ruling;
 use crate::bytes::Bytes;
 use crate::fault::Result;
 use crate::measure::Meter;
+use crate::model::Tensor;
 use crate::names;
 use crate::report::{Cause, Finding, Status};
 
@@ -35,11 +36,14 @@ pub(super) fn of_suspects(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Vec
         outcome.entry.status == Status::Different
             && matches!(cause, None | Some(Cause::FewElements | Cause::Zeroed | Cause::NonFinite | Cause::Unrelated))
     };
-    let suspects = outcomes.iter().enumerate().filter(could_be_damage).flat_map(|(at, outcome)| {
-        let tensors = outcome.tensors().into_iter().flat_map(<[_; 2]>::from);
-        tensors.filter_map(move |tensor| Some((tensor.storage()?.clone(), at)))
-    });
+    let mut suspects = Vec::new();
+    for (at, outcome) in outcomes.iter().enumerate().filter(could_be_damage) {
+        for piece in outcome.tensors().into_iter().flat_map(<[_; 2]>::from).flat_map(Tensor::pieces) {
+            suspects.extend(piece.resolve()?.storage().map(|record| (record.clone(), at)));
+        }
+    }
     let suspects = suspects
+        .into_iter()
         .filter(|(record, _)| record.checksum().is_some())
         .unique_by(|(record, _)| Arc::as_ptr(record).cast::<()>());
     let (records, places): (Vec<_>, Vec<_>) = suspects.unzip();

@@ -20,14 +20,19 @@ type Held<'m> = (&'m Item, &'m Tensor);
 pub fn examine(model: &Model, records: &[Bytes], meter: &Meter) -> Result<Vec<Finding>> {
     let tensors: Vec<Held> = model.items.iter().filter_map(|item| Some((item, item.tensor()?))).collect();
     let readable: Vec<Held> = tensors.iter().copied().filter(|(_, tensor)| tensor.is_readable()).collect();
-    // Most tensors are a whole record, whose checksum then costs no second read.
-    let surveys: Vec<_> = readable
-        .iter()
-        .map(|&(_, tensor)| Survey { tensor, moments: false, checksum: whole_record(tensor).is_some() })
-        .collect();
-    let profiles = meter.profiles(&surveys)?;
+    let pieces: Vec<Held> =
+        readable.iter().flat_map(|&(item, tensor)| tensor.pieces().map(move |piece| (item, piece))).collect();
+    // Most are a whole record, whose checksum then costs no second read.
+    let surveys: Vec<_> =
+        pieces.iter().map(|&(_, tensor)| Survey { tensor, moments: false, checksum: may_be_record(tensor) }).collect();
+    let of_pieces = meter.profiles(&surveys)?;
 
-    let mut findings = checksums(&readable, &profiles, records, meter)?;
+    let mut findings = checksums(&pieces, &of_pieces, records, meter)?;
+    let mut of_pieces = of_pieces.into_iter();
+    let profiles = readable
+        .iter()
+        .map(|(_, tensor)| of_pieces.by_ref().take(tensor.pieces().count()).fold(Profile::default(), add_counts));
+    let profiles: Vec<_> = profiles.collect();
     findings.extend(without_values(&tensors));
     findings.extend(model.graph.iter().flat_map(|graph| super::graph::examine(graph)));
     // A graph's masks and fill values may hold anything.
@@ -53,29 +58,44 @@ pub fn examine(model: &Model, records: &[Bytes], meter: &Meter) -> Result<Vec<Fi
     Ok(findings)
 }
 
+fn add_counts(mut total: Profile, piece: Profile) -> Profile {
+    total.zeros += piece.zeros;
+    total.nans += piece.nans;
+    total.infinities += piece.infinities;
+    total
+}
+
 /// One finding about all of `tensors`, if there are any.
 fn about<'a>(tensors: impl Iterator<Item = &'a Held<'a>>, finding: impl FnOnce(String) -> Finding) -> Option<Finding> {
     let names: Vec<_> = tensors.map(|(item, _)| item.name.as_str()).collect();
     (!names.is_empty()).then(|| finding(names::summary(&names)))
 }
 
+/// The same before and after a stand-in is read.
+fn may_be_record(tensor: &Tensor) -> bool {
+    tensor.stand_in().map_or_else(|| whole_record(tensor).is_some(), |it| it.likely_axes.iter().rev().is_sorted())
+}
+
 fn whole_record(tensor: &Tensor) -> Option<&Bytes> {
+    let tensor = tensor.resolved();
     tensor.storage().filter(|record| record.checksum().is_some() && tensor.is_all_of_its_storage())
 }
 
 fn checksums(readable: &[Held], profiles: &[Profile], records: &[Bytes], meter: &Meter) -> Result<Vec<Finding>> {
     let address = |record: &Bytes| Arc::as_ptr(record).cast::<()>();
-    let surveyed = readable
-        .iter()
-        .zip(profiles)
-        .filter_map(|((item, tensor), profile)| Some((whole_record(tensor)?, item.name.as_str(), profile.checksum())));
+    let surveyed =
+        readable.iter().zip(profiles).filter(|((_, tensor), _)| may_be_record(tensor)).filter_map(
+            |((item, tensor), profile)| Some((whole_record(tensor)?, item.name.as_str(), profile.checksum())),
+        );
     let surveyed: Vec<_> = surveyed.collect();
-    let done: HashSet<_> = surveyed.iter().map(|(record, ..)| address(record)).collect();
-    let rest: Vec<_> = records.iter().filter(|record| !done.contains(&address(record))).cloned().collect();
+    let mut done: HashSet<_> = surveyed.iter().map(|(record, ..)| address(record)).collect();
+    let found_late = readable.iter().filter_map(|(_, tensor)| tensor.stand_in()?.stored?.storage());
+    let rest: Vec<_> =
+        records.iter().chain(found_late).filter(|record| done.insert(address(record))).cloned().collect();
     let holders: foldhash::HashMap<_, _> = readable
         .iter()
         .rev()
-        .filter_map(|(item, tensor)| Some((address(tensor.storage()?), item.name.as_str())))
+        .filter_map(|(item, tensor)| Some((address(tensor.resolved().storage()?), item.name.as_str())))
         .collect();
     let name = |record| holders.get(&address(record)).copied().unwrap_or("a record that is no plain tensor");
     let measured = rest.iter().zip(meter.checksums(&rest)?).map(|(record, found)| (record, name(record), found));

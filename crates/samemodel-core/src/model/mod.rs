@@ -30,7 +30,7 @@ pub use metadata::{Blueprint, Datum, Metadata};
 pub use plain::Plain;
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
 pub use sparse::{SparseLayout, densified};
-pub use tensor::{Compute, Tensor};
+pub use tensor::{Compute, StandIn, Tensor};
 pub use unit_axes::squeezed;
 pub use view::{Storage, View};
 
@@ -143,6 +143,8 @@ pub struct Model {
     pub holds_modules: bool,
     /// It is in another program's memory, and its incidental tensors are caches that no file of it would hold.
     pub is_live: bool,
+    /// Its format writes a shared tensor again under each name, and so keeps no trace of a tie.
+    pub hides_ties: bool,
     /// Of an ONNX model. Its constants are the items, in the order of [`graph::Graph::with_inner`].
     pub graph: Option<std::sync::Arc<graph::Graph>>,
     /// Of a GGUF model.
@@ -174,6 +176,7 @@ impl Model {
         }
         part.head_ties.iter_mut().for_each(|tie| tie.scope.insert_str(0, prefix));
         self.holds_modules |= part.holds_modules;
+        self.hides_ties |= part.hides_ties;
         self.head_ties.append(&mut part.head_ties);
         if self.items.is_empty() {
             self.items = part.items;

@@ -61,8 +61,16 @@ impl Region {
         (0..shape.len()).fold(0, |position, axis| position * shape[axis] + self.start[axis] + index[axis])
     }
 
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let starts_in_time = |one: &Self, two: &Self, axis: usize| one.start[axis] < two.start[axis] + two.extent[axis];
+        (0..self.start.len()).all(|axis| starts_in_time(self, other, axis) && starts_in_time(other, self, axis))
+    }
+
+    #[inline]
     pub fn intersection(&self, other: &Self) -> Option<Self> {
-        let mut shared = self.clone();
+        // Of a tensor's many chunks, most miss a tile, and those cost no copy.
+        let mut shared = self.overlaps(other).then(|| self.clone())?;
         for axis in 0..self.start.len() {
             let end = (self.start[axis] + self.extent[axis]).min(other.start[axis] + other.extent[axis]);
             shared.start[axis] = self.start[axis].max(other.start[axis]);

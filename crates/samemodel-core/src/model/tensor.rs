@@ -2,9 +2,11 @@
 
 mod arrange;
 mod foresight;
+mod pieces;
 
 use std::sync::Arc;
 
+pub use pieces::StandIn;
 use smallvec::SmallVec;
 
 use super::{Dims, Dtype, Region, Storage, View, checked_product, row_major_strides, scratch};
@@ -23,6 +25,11 @@ pub trait Compute: Send + Sync {
     /// Whether it stands for one view of a storage, so that the names that share it are tied.
     fn is_storage(&self) -> bool {
         false
+    }
+
+    /// Set by what computes nothing, and only puts off reading a stored tensor's header.
+    fn stand_in(&self) -> Option<StandIn<'_>> {
+        None
     }
 }
 
@@ -194,7 +201,8 @@ impl Tensor {
                 }
                 Derived::Window(inner, _) => return inner.axes_by_cost(),
                 Derived::Pieces(pieces) => return pieces.first().map_or(axes, |(_, piece)| piece.axes_by_cost()),
-                Derived::Flattened(_) | Derived::Computed(_) => {}
+                Derived::Computed(compute) => return compute.stand_in().map_or(axes, |it| it.likely_axes.into()),
+                Derived::Flattened(_) => {}
             },
             Recipe::Unread(_) | Recipe::Absent => {}
         }

@@ -3,7 +3,8 @@
 //! The weights that a loader seeks keep their names, so they pair in any format or sharding. The values of every other
 //! file are named after it, as in `optimizer.pt.state.0.step`.
 
-use super::{Layout, Package, WeightSet, in_order};
+use super::distributed::Role;
+use super::{Family, Layout, Package, WeightSet, in_order, layout};
 use crate::bytes::{Bytes, Folder, Listed, Slice};
 use crate::fault::{Fault, Result};
 use crate::formats::{self, Parsed, Signature, json, json_state};
@@ -135,17 +136,23 @@ impl Walk {
         limits::FOLDER_DEPTH.check(&folder.name(), path.matches('/').count() as u64)?;
         let prefix = path.replace('/', ".");
         let mut listing = folder.list()?;
+        let sets = WeightSet::among(layout::file_names(&listing), None);
         listing.retain(|it| !(it.is_folder && (it.name.starts_with('.') || it.name == "__pycache__")));
         let (subfolders, files): (Vec<Listed>, _) = listing.into_iter().partition(|it| it.is_folder);
         let mut names: Vec<&str> = files.iter().map(|it| it.name.as_str()).collect();
 
         let is_package = is_package(folder, &names)?;
         self.packages.extend(is_package.then(|| (folder.clone(), path.to_owned())));
-        let sets = WeightSet::among(names.iter().copied(), None);
         if let Some(set) = sets.iter().find(|set| set.is_what_loaders_seek() && set.variant.is_none()) {
             let weights = Package::of_component(folder, std::slice::from_ref(set), meter)?;
             names.retain(|name| weights.files.iter().all(|file| file.name().rsplit(['/', '\\']).next() != Some(name)));
             self.whole.absorb(&prefix, weights);
+        }
+        if let Some(set) = sets.iter().find(|set| set.family == Family::Distributed)
+            && layout::is_model(folder, set)?
+        {
+            names.retain(|name| Role::of(name).is_none());
+            self.whole.absorb(&prefix, Package::of_component(folder, std::slice::from_ref(set), meter)?);
         }
 
         let opened = in_order(&names, |name| {

@@ -2,12 +2,15 @@
 
 use itertools::Itertools;
 
+use super::distributed::Role;
 use crate::bytes::Folder;
 use crate::fault::{Fault, Result};
 
 /// In the order in which loaders prefer them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
+    /// All the files of a `torch.distributed.checkpoint`, as one set.
+    Distributed,
     Safetensors,
     Torch,
     Numpy,
@@ -57,7 +60,8 @@ impl WeightSet {
     /// The sets among `names`, the one that a loader would pick first.
     pub fn among<'a>(names: impl Iterator<Item = &'a str>, wanted_variant: Option<&str>) -> Vec<Self> {
         let mut sets: Vec<Self> = Vec::new();
-        for mut found in names.filter_map(|name| Self::of_file(name, wanted_variant)) {
+        let (of_ranks, names): (Vec<_>, Vec<_>) = names.partition(|name| Role::of(name).is_some());
+        for mut found in names.into_iter().filter_map(|name| Self::of_file(name, wanted_variant)) {
             let is_same = |set: &&mut Self| {
                 matches!(found.form, Form::Shards(_)) && set.form == found.form && set.is_kin_of(&found)
             };
@@ -65,6 +69,17 @@ impl WeightSet {
                 Some(set) => set.files.append(&mut found.files),
                 None => sets.push(found),
             }
+        }
+        // Other programs write a `.metadata` too.
+        if of_ranks.len() > usize::from(of_ranks == [".metadata"] && !sets.iter().all(Self::is_training_state)) {
+            let files = of_ranks.into_iter().sorted_by_cached_key(|name| Role::of(name)).map(str::to_owned).collect();
+            sets.push(Self {
+                stem: String::new(),
+                variant: None,
+                family: Family::Distributed,
+                form: Form::Single,
+                files,
+            });
         }
         sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.stem == "adapter_model", set.family, set.form));
         sets

@@ -74,6 +74,9 @@ impl Layout {
         limits::FOLDER_DEPTH.check(&self.root.name(), path.matches('/').count() as u64)?;
         let listing = folder.list()?;
         let component = Component::survey(folder.clone(), path, &listing, selection)?;
+        if !component.chosen.iter().any(WeightSet::is_what_loaders_seek) {
+            super::distributed::refuse_zero(folder, file_names(&listing))?;
+        }
         let has_manifest = has_any(&listing, &MANIFESTS);
         let has_parts = has_manifest || component.chosen.is_empty();
         self.has_manifest |= has_manifest && path.is_empty();
@@ -139,7 +142,7 @@ impl Layout {
     }
 }
 
-fn file_names(listing: &[Listed]) -> impl Iterator<Item = &str> {
+pub(super) fn file_names(listing: &[Listed]) -> impl Iterator<Item = &str> {
     listing.iter().filter(|it| !it.is_folder).map(|it| it.name.as_str())
 }
 
@@ -181,12 +184,9 @@ impl Component {
             chosen.iter().any(|it| it == set || it.is_index() && it.is_kin_of(set) && set.is_sharded())
         };
         let skipped = sets.iter().filter(|set| !is_read(set)).cloned().collect();
+        let claimed: HashSet<&str> = sets.iter().flat_map(|set| &set.files).map(String::as_str).collect();
         let is_unclaimed = |name: &&str| {
-            !has_config
-                && !chosen.is_empty()
-                && !name.starts_with('.')
-                && !is_gguf(name)
-                && sets.iter().all(|set| set.files.iter().all(|file| file != name))
+            !has_config && !chosen.is_empty() && !name.starts_with('.') && !is_gguf(name) && !claimed.contains(name)
         };
         let holds_model = |name: &&str| {
             !settings::is_settings_file(name)
@@ -240,10 +240,10 @@ impl Component {
     }
 }
 
-/// Other programs use `.bin` too. A failed download still counts, so that it is reported.
-fn is_model(folder: &Folder, set: &WeightSet) -> Result<bool> {
+/// Other programs use `.bin` and `.metadata` too. A failed download still counts, so that it is reported.
+pub(super) fn is_model(folder: &Folder, set: &WeightSet) -> Result<bool> {
     let signature = formats::sniff(&folder.open(&set.files[0])?)?;
-    Ok(!set.files[0].ends_with(".bin")
+    Ok(!set.files[0].ends_with(".bin") && set.files != [".metadata"]
         || !matches!(signature, Signature::Unknown | Signature::Foreign(_) | Signature::Json))
 }
 

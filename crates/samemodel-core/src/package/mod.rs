@@ -1,6 +1,7 @@
 //! From a location to one model: picks the files that a loader would pick, and joins them.
 
 mod all_files;
+mod distributed;
 mod files;
 mod index;
 mod layout;
@@ -56,6 +57,7 @@ impl Package {
         let package = match place {
             Place::Folder(folder) if selection.all_files => Self::of_all_files(folder, meter),
             Place::Folder(folder) => Self::of_layout(Layout::survey(folder, selection)?, meter),
+            Place::File(file, folder) if let Some(package) = Self::of_checkpoint_file(&file, &folder)? => Ok(package),
             Place::File(file, folder) if selection.all_files => Self::of_lone_file(file, &folder, meter),
             Place::File(file, folder) if formats::sniff(&file)? == Signature::Json => {
                 Self::of_index(file, &folder, meter)
@@ -140,6 +142,11 @@ impl Package {
             && set.is_index()
         {
             return Self::of_index(folder.open(&set.files[0])?, folder, meter);
+        }
+        if let [set] = sets
+            && set.family == Family::Distributed
+        {
+            return Self::of_ranks(folder, &set.files);
         }
         sets.iter().try_for_each(|set| set.check_complete(folder))?;
         let names: Vec<_> = sets.iter().flat_map(|set| &set.files).collect();

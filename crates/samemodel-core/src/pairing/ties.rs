@@ -54,6 +54,16 @@ pub fn is_embedding(name: &str) -> bool {
     is_weight_of(&EMBEDDINGS, name)
 }
 
+/// The ties that transformers makes besides the head's: an encoder's and a decoder's embedding, and a head's two names
+/// for its bias.
+fn is_tied_by_design(dropped: &str, kept: &str, flag: &HeadTie) -> bool {
+    let is_one_bias = |long: &str, short: &str| {
+        long.strip_suffix(".decoder.bias").is_some_and(|head| short.strip_suffix(".bias") == Some(head))
+    };
+    is_embedding(dropped) && is_weight_of(&["shared"], kept)
+        || flag.tied && (is_one_bias(dropped, kept) || is_one_bias(kept, dropped))
+}
+
 /// For each unlinked slot that is accounted for, the name that the other side kept.
 pub type Ties<'m> = HashMap<(Side, usize), &'m str>;
 
@@ -77,7 +87,7 @@ pub fn account<'m>(
         if dropped.is_empty() || matcher.links.is_empty() {
             continue;
         }
-        let evidence = Evidence::gather(side, models[side.other()], matcher);
+        let evidence = Evidence::gather(side, models, matcher);
         for (at, slot) in dropped {
             if let Some(kept) = evidence.kept_for(slot, meter, findings)? {
                 ties.insert((side, at), kept.other.name);
@@ -95,10 +105,13 @@ struct Evidence<'a, 'm> {
     by_view: HashMap<crate::model::Dims, Vec<Kept<'a, 'm>>>,
     declared: HashMap<&'a str, Kept<'a, 'm>>,
     ends: Vec<Kept<'a, 'm>>,
+    /// What a tie could lead to, if this side's format cannot show one.
+    unnumbered: Vec<Kept<'a, 'm>>,
 }
 
 impl<'a, 'm> Evidence<'a, 'm> {
-    fn gather(side: Side, other: &'a Model, matcher: &'a Matcher<'m>) -> Self {
+    fn gather(side: Side, models: [&'a Model; 2], matcher: &'a Matcher<'m>) -> Self {
+        let other = models[side.other()];
         let all = matcher.links.iter().flat_map(|link| link.sources.iter().map(|&source| [source, link.export]));
         let all = all.map(|at| Kept {
             slot: &matcher.slots[side][at[side]],
@@ -121,8 +134,10 @@ impl<'a, 'm> Evidence<'a, 'm> {
             .iter()
             .filter_map(|tie| Some((tie.dropped.as_str(), *by_other_name.get(&tie.kept)?)))
             .collect();
+        let may_hide = |kept: &Kept| models[side].hides_ties && !names::is_in_a_layer(kept.slot.name);
+        let unnumbered = kept.iter().copied().filter(may_hide).collect();
         let ends = kept.into_iter().filter(|kept| is_head(kept.slot.name) || is_embedding(kept.slot.name)).collect();
-        Self { side, other, matcher, by_view, declared, ends }
+        Self { side, other, matcher, by_view, declared, ends, unnumbered }
     }
 
     /// The other model's flag, if it has one for the component that holds `kept`.
@@ -152,10 +167,13 @@ impl<'a, 'm> Evidence<'a, 'm> {
             .find_map(|name| self.declared.get(&*name));
         let by_flag =
             self.ends.iter().filter(|kept| joins_the_ends(kept) && self.flag(kept).is_some_and(|flag| flag.tied));
+        let by_design = self.unnumbered.iter().filter(|kept| {
+            self.flag(kept).is_some_and(|flag| is_tied_by_design(&name, &names::unwrapped(kept.slot.name), flag))
+        });
 
         // A loader follows a declaration, so no other tie can stand in for it.
         let candidates: Vec<&Kept> =
-            declared.map_or_else(|| same_view.iter().chain(by_flag).collect(), |kept| vec![kept]);
+            declared.map_or_else(|| same_view.iter().chain(by_flag).chain(by_design).collect(), |kept| vec![kept]);
         for kept in candidates.iter().filter(|kept| !is_defeated(kept)) {
             let Some((ours, theirs)) = slot.item.tensor().zip(kept.slot.item.tensor()) else { continue };
             let is_same_view = ours.identity().is_some() && ours.identity() == theirs.identity();

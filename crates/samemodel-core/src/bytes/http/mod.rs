@@ -65,12 +65,16 @@ fn drain(body: impl Read) {
     io::copy(&mut body.take(WORTH_DRAINING + 1), &mut io::sink()).ok();
 }
 
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than AWS-LC")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 impl Client {
     pub fn new(settings: Settings, progress: Progress) -> Self {
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than AWS-LC")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .unversioned_rustls_crypto_provider(Arc::new(cryptography()));
         let patience: Option<Duration> = Some(settings.timeout);
         let config = Agent::config_builder()
             .tls_config(tls.build())

@@ -14,7 +14,7 @@ pub use pull_request::PullRequest;
 pub use refusal::refusal;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-pub use settings::Settings;
+pub use settings::{Settings, in_home, path_variable};
 pub use snapshot::{HubFile, Snapshot};
 use url::Url;
 

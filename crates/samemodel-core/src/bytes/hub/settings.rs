@@ -28,11 +28,11 @@ fn variable(names: &[&str]) -> Option<String> {
     values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
 }
 
-fn in_home(path: &Path) -> PathBuf {
+pub fn in_home(path: &Path) -> PathBuf {
     env::home_dir().unwrap_or_default().join(path)
 }
 
-fn path_variable(names: &[&str]) -> Option<PathBuf> {
+pub fn path_variable(names: &[&str]) -> Option<PathBuf> {
     let path = PathBuf::from(variable(names)?);
     Some(path.strip_prefix("~").map_or(path.clone(), in_home))
 }

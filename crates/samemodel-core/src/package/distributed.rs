@@ -1,0 +1,123 @@
+//! The folders that training on several ranks leaves: PyTorch's are read, and DeepSpeed's refused.
+
+use itertools::Itertools;
+
+use super::{Package, in_order};
+use crate::bytes::{Bytes, Folder};
+use crate::fault::{Fault, Result};
+use crate::formats::Parsed;
+use crate::formats::distributed::{self, Table};
+use crate::model::Item;
+use crate::{names, pairing};
+
+/// What a file is to a `torch.distributed.checkpoint` folder. Its loader goes by these names.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Metadata,
+    /// Written when ranks save without talking to each other.
+    MetadataOfRank(usize),
+    Chunks,
+    /// `shard-00001-model-00001-of-00002.safetensors` and its kin, which need no metadata.
+    SelfDescribed,
+}
+
+impl Role {
+    pub fn of(path: &str) -> Option<Self> {
+        let name = path.rsplit(['/', '\\']).next()?;
+        let of_rank = || name.strip_prefix("__")?.strip_suffix(".metadata")?.parse().ok();
+        let shard = || name.strip_prefix("shard-")?.strip_suffix(".safetensors")?.split_once("-model-");
+        match name {
+            ".metadata" => Some(Self::Metadata),
+            _ if name.ends_with(".distcp") && !name.starts_with('.') => Some(Self::Chunks),
+            _ if shard().is_some_and(|(rank, _)| rank.parse::<u32>().is_ok()) => Some(Self::SelfDescribed),
+            _ => of_rank().map(Self::MetadataOfRank),
+        }
+    }
+}
+
+impl Package {
+    /// For a file that the user named. `None` if it is a model by itself.
+    pub(super) fn of_checkpoint_file(file: &Bytes, folder: &Folder) -> Result<Option<Self>> {
+        match Role::of(file.name()) {
+            Some(Role::Metadata) => Self::of_metadata(vec![file.clone()], folder).map(Some),
+            // A zip reader would take a rank's file for its last chunk alone.
+            Some(Role::Chunks | Role::MetadataOfRank(_)) => Err(Fault::unsupported(
+                file.name(),
+                format_args!(
+                    "this is one rank's part of a distributed checkpoint. Give its folder, {}.",
+                    folder.name()
+                ),
+            )),
+            Some(Role::SelfDescribed) | None => Ok(None),
+        }
+    }
+
+    /// `names` are those of the folder's files that have a role, in the order of their roles.
+    pub(super) fn of_ranks(folder: &Folder, names: &[String]) -> Result<Self> {
+        let roles = || names.iter().filter_map(|name| Role::of(name));
+        let open = |count: usize| in_order(&names[..count], |name| folder.open(name));
+        match roles().next() {
+            Some(Role::Metadata) => Self::of_metadata(open(1)?, folder),
+            Some(Role::MetadataOfRank(_)) => {
+                let count = roles().zip(0..).take_while(|&(role, rank)| role == Role::MetadataOfRank(rank)).count();
+                let rank_of = |name: &String| name.strip_prefix("__")?.split(['_', '.']).next()?.parse().ok();
+                if names.iter().filter_map(rank_of).any(|rank: usize| rank >= count) {
+                    return Err(lost_rank(folder, &[format!("__{count}.metadata")]));
+                }
+                Self::of_metadata(open(count)?, folder)
+            }
+            Some(Role::SelfDescribed) => {
+                Ok(Self::of_parsed(Vec::new(), distributed::read_self_described(&folder.name(), open(names.len())?)?))
+            }
+            _ => Err(Fault::broken(
+                "lost-shard",
+                format!(
+                    "{} has the files of ranks but no .metadata, which is written last. The save did not finish, or \
+                     a copy left out hidden files.",
+                    folder.name()
+                ),
+            )),
+        }
+    }
+
+    fn of_metadata(metadata: Vec<Bytes>, folder: &Folder) -> Result<Self> {
+        let tables = in_order(&metadata, distributed::read_metadata)?;
+        let names = tables.iter().flat_map(Table::files).unique().collect_vec();
+        let opened = in_order(&names, |name| folder.open_if_present(name))?;
+        let (files, lost): (Vec<_>, Vec<_>) =
+            names.into_iter().zip(opened).map(|(name, file)| file.map(|it| (name, it)).ok_or(name)).partition_result();
+        if !lost.is_empty() {
+            return Err(lost_rank(folder, &lost));
+        }
+        Ok(Self::of_parsed(metadata, distributed::join(&folder.name(), &tables, files, is_bookkeeping)?))
+    }
+
+    fn of_parsed(metadata: Vec<Bytes>, Parsed { format, model, records, side_files }: Parsed) -> Self {
+        Self { model, files: [metadata, side_files].concat(), records, formats: vec![format], ..Self::default() }
+    }
+}
+
+/// Such as the state of a random generator, which differs from rank to rank by design.
+fn is_bookkeeping(item: &Item) -> bool {
+    pairing::is_training_state(item) && !pairing::is_optimizer_state(item)
+}
+
+fn lost_rank(folder: &Folder, files: &[impl AsRef<str>]) -> Fault {
+    let (folder, files) = (folder.name(), names::first_few(files));
+    let advice = "Copy the files of every rank into it; each node may have saved to its own disk";
+    Fault::broken("lost-shard", format!("{folder} has lost a rank: it lacks {files}. {advice}."))
+}
+
+/// ZeRO's true weights are flat slices inside each rank's optimizer state. Its model files hold a rounded copy at
+/// best, and placeholders at worst.
+pub fn refuse_zero<'a>(folder: &Folder, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
+    if !names.any(|name| name.contains("zero_pp_rank_") && name.ends_with("_states.pt")) {
+        return Ok(());
+    }
+    Err(Fault::unsupported(
+        &folder.name(),
+        "this is a DeepSpeed ZeRO checkpoint, which is not read. Consolidate it with the script that DeepSpeed saved \
+         in the folder above: there, run `python zero_to_fp32.py . OUTPUT_FOLDER` (add `--tag STEP_FOLDER` for \
+         another step than the latest), and give the output.",
+    ))
+}
