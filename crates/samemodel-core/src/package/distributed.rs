@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{Package, in_order};
-use crate::bytes::{Bytes, Folder};
+use crate::bytes::{Bytes, Folder, Listed};
 use crate::fault::{Fault, Result};
 use crate::formats::Parsed;
 use crate::formats::distributed::{self, Table};
@@ -106,6 +106,22 @@ fn lost_rank(folder: &Folder, files: &[impl AsRef<str>]) -> Fault {
     let (folder, files) = (folder.name(), names::first_few(files));
     let advice = "Copy the files of every rank into it; each node may have saved to its own disk";
     Fault::broken("lost-shard", format!("{folder} has lost a rank: it lacks {files}. {advice}."))
+}
+
+/// Whether ranks wrote to `folder`, or to one up to `depth` levels below it.
+pub fn holds_ranks(folder: &Folder, depth: u32) -> Result<bool> {
+    // A folder that may not be listed was never part of the model, but a network's failure says nothing.
+    let listing = folder.list().or_else(|fault| if folder.is_remote() { Err(fault) } else { Ok(Vec::new()) })?;
+    for Listed { name, is_folder } in listing.iter().filter(|it| !it.name.starts_with('.')) {
+        let is_of_ranks = match is_folder {
+            true => depth > 0 && holds_ranks(&folder.subfolder(name)?, depth - 1)?,
+            false => Role::of(name).is_some(),
+        };
+        if is_of_ranks {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// ZeRO's true weights are flat slices inside each rank's optimizer state. Its model files hold a rounded copy at

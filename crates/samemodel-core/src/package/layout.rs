@@ -5,8 +5,8 @@ mod graphs;
 
 use foldhash::HashSet;
 
-use super::Selection;
 use super::files::WeightSet;
+use super::{Selection, distributed};
 use crate::bytes::{Folder, Listed};
 use crate::fault::{Fault, Result};
 use crate::formats::{self, Signature};
@@ -69,13 +69,15 @@ impl Layout {
         Ok(Self { root, components, has_manifest: false, elsewhere: Vec::new() })
     }
 
-    /// Subfolders are parts of the model where a manifest says so, or where their folder has no weights itself.
+    /// Subfolders are parts of the model where a manifest says so, where their folder has no weights itself, or
+    /// where they hold a distributed checkpoint and it has none that a loader seeks.
     fn add_component(&mut self, folder: &Folder, path: &str, selection: &Selection) -> Result<()> {
         limits::FOLDER_DEPTH.check(&self.root.name(), path.matches('/').count() as u64)?;
         let listing = folder.list()?;
         let component = Component::survey(folder.clone(), path, &listing, selection)?;
-        if !component.chosen.iter().any(WeightSet::is_what_loaders_seek) {
-            super::distributed::refuse_zero(folder, file_names(&listing))?;
+        let has_loader = component.chosen.iter().any(WeightSet::is_what_loaders_seek);
+        if !has_loader {
+            distributed::refuse_zero(folder, file_names(&listing))?;
         }
         let has_manifest = has_any(&listing, &MANIFESTS);
         let has_parts = has_manifest || component.chosen.is_empty();
@@ -83,7 +85,7 @@ impl Layout {
         self.components.push(component);
         for Listed { name, .. } in listing.iter().filter(|it| it.is_folder && !it.name.starts_with('.')) {
             let (subfolder, path) = (folder.subfolder(name)?, format!("{path}{name}/"));
-            if has_parts {
+            if has_parts || !has_loader && distributed::holds_ranks(&subfolder, 1)? {
                 self.add_component(&subfolder, &path, selection)?;
             } else if let Ok(listing) = subfolder.list() {
                 let sets = WeightSet::among(file_names(&listing), None);
