@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -109,3 +110,18 @@ def test_the_web_service_does_not_reach_a_bucket(s3, cases):
     finally:
         served.stop()
     assert s3.proxy.requests == []
+
+
+def test_parts_give_the_entries_of_one_run_and_are_tied_to_the_objects(s3, cases, tmp_path):
+    line = "compare", s3.put("run", cases / "any-sharding/grid"), s3.put("b", cases / "any-sharding/bad.safetensors")
+
+    def part(number):
+        path = tmp_path / f"{number}.json"
+        command = [s3.binary, *line, "--json", "--part", f"{number}/2"]
+        path.write_bytes(subprocess.check_output(command, env=s3.environment()))
+        return path
+
+    whole, merged = s3(*line), s3("merge", first := part(1), part(2))
+    assert (merged["verdict"], merged["entries"]) == ("different", whole["entries"])
+    s3.put("b", cases / "any-sharding/b.safetensors")
+    assert s3("merge", first, part(2))["verdict"] == "error"
