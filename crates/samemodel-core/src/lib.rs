@@ -40,11 +40,9 @@ mod settings;
 mod training;
 
 pub use commands::{
-    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, Requirement, ResumeOptions, check,
-    compare, inspect, merge, parity, pr, resume,
+    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions, Requirement,
+    ResumeOptions, VerifyOptions, check, compare, inspect, merge, parity, pr, reload, resume, verify,
 };
-pub use commands::{ReloadOptions, reload};
-pub use commands::{VerifyOptions, verify};
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{

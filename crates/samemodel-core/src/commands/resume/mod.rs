@@ -2,6 +2,7 @@
 
 mod assertion;
 mod checkpoint;
+mod controls;
 mod levelling;
 mod options;
 mod trial;

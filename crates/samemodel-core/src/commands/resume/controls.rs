@@ -1,0 +1,155 @@
+//! The controls without which a comparison of two runs would prove nothing.
+
+use std::time::Duration;
+
+use super::ResumeOptions;
+use super::checkpoint::Checkpoint;
+use super::trial::Trial;
+use crate::fault::{Fault, Result};
+use crate::measure::Tolerance;
+use crate::names::{self, counted};
+use crate::report::{Entry, Finding, StateKind, Status};
+use crate::training;
+
+const DETERMINISM: &str = "Seed every generator, call torch.use_deterministic_algorithms(True), fix the number of \
+    threads and workers, and on a GPU set CUBLAS_WORKSPACE_CONFIG=:4096:8. Or allow the noise with --atol";
+
+impl Trial<'_> {
+    /// A run that saved nothing at the break, but only on starting, is repeated whole instead of resumed.
+    pub fn require_a_new_checkpoint(&self, interrupted: &Checkpoint) -> Result<()> {
+        // The command may start from any format.
+        let Ok(start) = Checkpoint::open(self.start.to_owned(), self.start, 0, &self.options.progress) else {
+            return Ok(());
+        };
+        if !interrupted.has_the_weights_of(&start, Tolerance::default(), &self.options.ignore)? {
+            return Ok(());
+        }
+        // A warm-up's first step moves only the counters.
+        let has_moved = |entry: &Entry| entry.status == Status::Different && entry.kind != Some(StateKind::Other);
+        if self.compare(&start, interrupted)?.entries.iter().any(has_moved) {
+            return Ok(());
+        }
+        let message = format!(
+            "The weights did not change in the first {}, and nor did any counter, so there is nothing to resume. Make \
+             the command train, and save when it stops.",
+            counted(self.options.stop_after, "step")
+        );
+        Err(Fault::error("no-training", message))
+    }
+
+    /// Weights that stand still after the break would agree whatever was restored.
+    pub fn require_progress(&self, interrupted: &Checkpoint, whole: &Checkpoint) -> Result<()> {
+        let ResumeOptions { steps, stop_after, ignore, .. } = self.options;
+        if !whole.has_the_weights_of(interrupted, self.comparison.tolerance()?, ignore)? {
+            return Ok(());
+        }
+        let (what, advice) = if whole.has_the_weights_of(interrupted, Tolerance::default(), ignore)? {
+            (
+                "",
+                "Check that the command takes the steps that it is given, at a learning rate above 0, and that \
+                 --ignore leaves some weights in",
+            )
+        } else {
+            (" by more than the tolerance", "Train longer, or allow less")
+        };
+        let message = format!(
+            "The weights did not change{what} between step {stop_after} and step {steps} of the run, so it proves \
+             nothing about resuming. {advice}."
+        );
+        Err(Fault::error("no-training", message))
+    }
+
+    pub fn require_determinism(&self, whole: &Checkpoint) -> Result<()> {
+        let repeated = self.train("repeated", self.start, 0..self.options.steps, None)?;
+        let noise = self.compare(whole, &repeated)?;
+        if noise.verdict.is_pass() {
+            return Ok(());
+        }
+        let differing = noise.entries.iter().filter(|entry| training::differs(entry));
+        let (weights, others): (Vec<_>, Vec<_>) =
+            differing.partition(|entry| entry.kind == Some(StateKind::Parameters));
+        let listed = |entries: &[&Entry]| {
+            let names: Vec<_> = entries.iter().map(|entry| entry.name()).collect();
+            format!("{} ({})", names::summary(&names), training::extent(entries))
+        };
+        let detail = match (&weights[..], &others[..]) {
+            ([], []) => format!("their files. {}", noise.findings[0].message),
+            ([], _) => format!(
+                "{}, though not in their weights. Seed what is random; leave timings and the like out with --ignore.",
+                listed(&others)
+            ),
+            _ => format!("their weights: {}. {DETERMINISM}.", listed(&weights)),
+        };
+        let message = format!(
+            "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in \
+             {detail}"
+        );
+        Err(Fault::error("not-deterministic", message))
+    }
+
+    /// A command that is told where to stop could train from scratch each time, and agree with itself. So it is run with
+    /// no checkpoint. One that then fails may still read only a config there, so it is asked to reach the break from the
+    /// final checkpoint, which a command that resumes cannot do.
+    pub fn require_checkpoint_matters(
+        &self,
+        interrupted: &Checkpoint,
+        whole: &Checkpoint,
+        usual_time: Duration,
+    ) -> Result<Option<Finding>> {
+        let empty = self.runner.make_folder("control", "nothing")?;
+        let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
+        // From scratch to a late step could take days, while a command that ignores its checkpoint takes as long as ever.
+        let limit = (5 * usual_time).max(Duration::from_secs(30));
+        let controls = [
+            ("control", &nothing, whole, "with no checkpoint to read"),
+            ("second-control", &whole.path, interrupted, "whichever checkpoint it is given"),
+        ];
+        for (run, from, like, how) in controls {
+            // Only the weights tell: such a command may still record which checkpoint it was given.
+            match self.train(run, from, 0..like.steps, Some(limit)) {
+                Ok(control)
+                    if like.has_the_weights_of(&control, self.comparison.tolerance()?, &self.options.ignore)? =>
+                {
+                    let message = format!(
+                        "The command gives the same weights {how}, so it may never resume at all. Make it load \
+                     {{checkpoint}}, and fail when that is missing; or start from a checkpoint that has been \
+                     trained."
+                    );
+                    return Err(Fault::error("checkpoint-unused", message));
+                }
+                Ok(_) => break,
+                Err(fault) if matches!(fault.code, "command-failed" | "nothing-saved") => {}
+                Err(fault) if fault.code == "timeout" => {
+                    let message = format!(
+                        "The {run} run took too long and was stopped, so it is likely but not proved that the command \
+                     reads its checkpoint."
+                    );
+                    return Ok(Some(Finding::warning("checkpoint-unused", message)));
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A command that saves as it goes leaves more checkpoints after a longer run, which is no fault of resuming.
+pub fn require_one_checkpoint(checkpoints: [&Checkpoint; 2], entries: &[Entry]) -> Result<()> {
+    let [whole, resumed] = checkpoints.map(|checkpoint| {
+        let root = checkpoint.path.display().to_string();
+        checkpoint.package.files.iter().map(|file| file.name().replacen(&root, "{out}", 1)).collect::<Vec<_>>()
+    });
+    let is_earlier = |file: &&String| {
+        !resumed.contains(file) && resumed.iter().any(|it| names::template(it) == names::template(file))
+    };
+    match whole.iter().find(is_earlier) {
+        Some(file) if entries.iter().all(|entry| entry.status != Status::Different) => {
+            let message = format!(
+                "The uninterrupted run saved more checkpoints than the resumed one, such as {file}. Pick the last \
+                 with --saved, as in --saved 'checkpoint-*'."
+            );
+            Err(Fault::error("several-checkpoints", message))
+        }
+        _ => Ok(()),
+    }
+}
