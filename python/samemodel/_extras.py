@@ -17,7 +17,7 @@ def require(purpose: str, extra: str, *modules: str) -> None:
     """Raise ImportError, with the command that mends it, unless all of `modules` are installed."""
     if missing := [name for name in modules if not (sys.modules.get(name) or importlib.util.find_spec(name))]:
         advice = f"pip install 'samemodel[{extra}]'"
-        raise ImportError(f"{purpose} needs {' and '.join(missing)}. Install with: {advice}", name=missing[0])
+        raise ImportError(f"{purpose} needs {', '.join(missing)}. Install with: {advice}", name=missing[0])
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
