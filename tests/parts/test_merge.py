@@ -159,9 +159,16 @@ def test_settings_that_changed_between_parts(cluster, large):
 
 def test_the_same_files_at_another_path(cluster, large):
     (cluster.folder / "mount").symlink_to(large[0].parent)
-    copy = shutil.copy2(large[1], cluster.folder / "copy")
-    parts = cluster.part(1, 2, *large), cluster.part(2, 2, "mount/model.safetensors", copy)
+    os.link(large[1], cluster.folder / "link")  # As under another mount point, only its number is the same.
+    parts = cluster.part(1, 2, *large), cluster.part(2, 2, "mount/model.safetensors", "link")
     assert cluster("merge", *parts)["verdict"] == "identical"
+
+
+def test_a_nearly_equal_model_from_the_same_archive(cluster, large):
+    other = cluster.folder / "other"
+    shutil.copy2(large[1], other)
+    flip_a_bit(other, keep_date=True)
+    assert "other inputs" in cluster.refusal(cluster.part(1, 2, large[0], other), cluster.part(2, 2, *large))
 
 
 def test_a_large_copy_with_a_new_date_could_be_anything(cluster, large):

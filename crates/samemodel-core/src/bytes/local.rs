@@ -105,6 +105,17 @@ fn inode(metadata: &fs::Metadata) -> String {
     format!("{:?}", metadata.created().ok())
 }
 
+/// Without the device, which differs from mount to mount.
+#[cfg(unix)]
+fn number(metadata: &fs::Metadata) -> Option<String> {
+    Some(format!("{} {}", std::os::unix::fs::MetadataExt::ino(metadata), inode(metadata)))
+}
+
+#[cfg(not(unix))]
+fn number(_: &fs::Metadata) -> Option<String> {
+    None
+}
+
 struct LocalFile {
     name: String,
     path: PathBuf,
@@ -150,13 +161,16 @@ impl Blob for LocalFile {
         let failed = |error| Fault::io(&self.name, &error);
         // Nodes may each hold their own copy at one path. Only Linux tells them apart so simply.
         let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let (metadata, real) =
+            (fs::metadata(&self.path).map_err(failed)?, fs::canonicalize(&self.path).map_err(failed)?);
         Ok(Some(Version::Dated {
             modified: self
                 .stamp
                 .modified
                 .map(|time| time.duration_since(UNIX_EPOCH).unwrap_or_else(|it| it.duration())),
             path: format!("{machine}{}", std::path::absolute(&self.path).map_err(failed)?.display()),
-            inode: inode(&fs::metadata(&self.path).map_err(failed)?),
+            inode: inode(&metadata),
+            aliases: [real.display().to_string()].into_iter().chain(number(&metadata)).collect(),
         }))
     }
 

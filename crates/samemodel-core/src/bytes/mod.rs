@@ -76,6 +76,9 @@ pub enum Version {
         path: String,
         /// Changes whenever the file at that path is replaced or written to, whatever is done to its date.
         inode: String,
+        /// Its real path and, where the system has one, its number. Two machines that read one file, or each its own
+        /// copy in the same place, have one of these in common.
+        aliases: Vec<String>,
     },
 }
 

@@ -18,13 +18,16 @@ const SAMPLE_BYTES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// For messages only: a copy may lie elsewhere.
+    /// For messages only: the file may be mounted elsewhere.
     pub(super) name: String,
     /// The same for a file and its true copies.
     pub(super) content: String,
     /// For a large local file: which path of which machine, and which file stood there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) seat: Option<(String, String)>,
+    /// For a large local file: see [`Version::Dated`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    aliases: Vec<String>,
 }
 
 impl Identity {
@@ -42,11 +45,19 @@ impl Identity {
         files.iter().map(|file| Self::of_file(&**file, is_small || file.len() <= SMALL_FILE_BYTES)).collect()
     }
 
+    /// An archive or `touch` gives many files one date, and samples miss a small change, so those alone are no proof.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        let shares_an_alias = self.aliases.iter().any(|alias| other.aliases.contains(alias));
+        self.content == other.content && (self.aliases.is_empty() || shares_an_alias)
+    }
+
     fn of_file(file: &dyn Blob, is_small: bool) -> Result<Self> {
+        let mut aliases = Vec::new();
         let (content, seat) = match file.version()? {
             Some(Version::Named(name)) => (digest(&(file.len(), name)), None),
             // Some stores give all their files one date, so the samples must agree too.
-            Some(Version::Dated { modified, path, inode }) if !is_small => {
+            Some(Version::Dated { modified, path, inode, aliases: known }) if !is_small => {
+                aliases.extend(known.iter().map(digest));
                 (digest(&(file.len(), modified, samples(file)?)), Some((digest(&path), digest(&inode))))
             }
             _ if file.len() <= MOST_HASHED_BYTES => {
@@ -61,7 +72,7 @@ impl Identity {
                 return Err(Fault::error("unsupported", message));
             }
         };
-        Ok(Self { name: file.name().to_owned(), content, seat })
+        Ok(Self { name: file.name().to_owned(), content, seat, aliases })
     }
 }
 

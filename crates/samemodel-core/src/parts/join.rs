@@ -43,14 +43,17 @@ fn check_alike(first: &Stored, other: &Stored) -> Result<()> {
                 theirs.len()
             ));
         }
-        if let Some((ours, theirs)) = ours.iter().zip(theirs).find(|(ours, theirs)| ours.content != theirs.content) {
+        if let Some((ours, theirs)) = ours.iter().zip(theirs).find(|(ours, theirs)| !ours.is(theirs)) {
             let (name, other_name) = (&ours.name, &theirs.name);
-            let how =
-                if name == other_name { "changed between them".to_owned() } else { format!("is not {other_name}") };
-            let dates = ours
-                .seat
-                .as_ref()
-                .map_or("", |_| ". A copy must keep its modification time, as with cp -p or rsync -a");
+            let how = if name == other_name && ours.content != theirs.content {
+                "changed between them".to_owned()
+            } else {
+                format!("is another file than {other_name}")
+            };
+            let dates = ours.seat.as_ref().map_or(
+                "",
+                |_| ". A large copy must have the same path and modification time, as with cp -p or rsync -a",
+            );
             return refuse(format!("they read other inputs, since the {role}'s {name} {how}{dates}"));
         }
     }
