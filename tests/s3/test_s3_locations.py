@@ -60,6 +60,24 @@ def test_a_package_with_settings_at_the_top_of_a_bucket_or_below_a_marker(s3, ca
     assert s3("compare", remote, package)["verdict"] == "different"
 
 
+def test_empty_objects_that_mark_folders(s3, cases):
+    local = cases / "training-run/trainer"
+    remote = s3.put("run", local)
+    for key in ("run", "run/optimizer_0", "empty"):
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"")
+    assert s3("compare", remote, local, "--all-files", "--strict")["verdict"] == "identical"
+    assert "is empty" in s3("check", f"s3://{s3.bucket}/empty")["said"]
+
+
+def test_a_doubled_slash_is_no_fault_of_the_model_or_the_network(s3, cases):
+    remote = s3.put("run", cases / "any-sharding/rows")
+    s3.client.put_object(Bucket=s3.bucket, Key="run//log", Body=b"")
+    for address in (remote, f"s3://{s3.bucket}//run", f"s3://{s3.bucket}/../run"):
+        report = s3("check", address)
+        assert (report["verdict"], report["findings"][0]["code"]) == ("error", "unsupported")
+        assert "empty part" in report["said"]
+
+
 def test_a_wrong_address_is_an_error(s3, twins):
     folder = s3.put("run-1/a.bin", twins[0]).removesuffix("-1/a.bin")
     for address in (folder, folder + "/", "s3://no-such-bucket/a.bin"):

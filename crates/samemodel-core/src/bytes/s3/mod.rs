@@ -11,8 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use client::Client;
 use download::Object;
+use foldhash::HashSet;
 use object_store::path::Path as Key;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::remote::{Blocks, RemoteFile};
 use super::{Bytes, Folder, Listed, Place, Store};
@@ -29,20 +30,20 @@ pub fn locate(address: &str, progress: &Progress) -> Result<Place> {
     let client = Arc::new(Client::connect(name, progress)?);
     let bucket = Bucket { name: name.to_owned(), client, blocks: Arc::default(), seen: Mutex::default() };
     let root = Folder::root(Arc::new(bucket));
-    let folder = root.subfolder(path.trim_end_matches('/'))?;
-    // Keys have no folders, so a name without a final slash may be either.
-    let refusal = match path.is_empty() || path.ends_with('/') {
-        true => None,
-        false => match root.open(path) {
-            Ok(file) => return Ok(Place::File(file, root.subfolder(parent(path))?)),
-            Err(fault) if ["not-found", "denied"].contains(&fault.code) => Some(fault),
-            Err(fault) => return Err(fault),
-        },
+    // The user wrote this name, so a wrong one says nothing of the model.
+    let folder = root.subfolder(path.trim_end_matches('/')).map_err(|_| odd_key(&name_of(address)))?;
+    // Keys have no folders, so a name without a final slash may be either, or an empty object that marks the folder.
+    let object = (!path.is_empty() && !path.ends_with('/')).then(|| root.open(path));
+    let as_file = |object: Result<Bytes>| Ok(Place::File(object?, root.subfolder(parent(path))?));
+    let may_be_folder = |object: &Result<Bytes>| match object {
+        Ok(file) => file.len() == 0,
+        Err(fault) => ["not-found", "denied"].contains(&fault.code),
     };
-    if folder.list()?.is_empty() {
-        return Err(refusal.unwrap_or_else(|| absent(&folder.name())));
+    match object {
+        Some(object) if !may_be_folder(&object) => as_file(object),
+        _ if !folder.list()?.is_empty() => Ok(Place::Folder(folder)),
+        object => as_file(object.unwrap_or_else(|| Err(absent(&folder.name())))),
     }
-    Ok(Place::Folder(folder))
 }
 
 /// The address as a report may show it. Some tools take a key and its secret before the bucket.
@@ -62,6 +63,11 @@ fn parent(path: &str) -> &str {
 
 fn absent(name: &str) -> Fault {
     Fault::error("not-found", format!("{name} does not exist. Check the bucket and the key."))
+}
+
+fn odd_key(name: &str) -> Fault {
+    let why = "a key in or below it has an empty part (`//`), a part that is only dots, or a control character.";
+    Fault::unsupported(name, why)
 }
 
 struct Bucket {
@@ -84,11 +90,10 @@ impl Bucket {
     }
 
     fn key(&self, path: &str) -> Result<Key> {
-        let advice = "a key may not hold an empty part, a part that is only dots, or a control character.";
-        Key::parse(path).map_err(|_| Fault::unsupported(&self.describe(path), advice))
+        Key::parse(path).map_err(|_| odd_key(&self.describe(path)))
     }
 
-    fn pin(&self, seen: &mut Seen, found: object_store::ObjectMeta) -> Arc<Object> {
+    fn pin(&self, seen: &mut Seen, found: ObjectMeta) -> Arc<Object> {
         let path = found.location.to_string();
         let object = || Arc::new(Object { client: self.client.clone(), name: self.describe(&path), pinned: found });
         seen.objects.entry(path.clone()).or_insert_with(object).clone()
@@ -117,8 +122,10 @@ impl Store for Bucket {
         let listed = |key: &Key, is_folder| Listed { name: key.filename().unwrap_or_default().to_owned(), is_folder };
         let mut listing: Vec<_> = found.common_prefixes.iter().map(|key| listed(key, true)).collect();
         let mut seen = self.seen();
-        // Consoles mark a folder with an empty object of its name.
-        for object in found.objects.into_iter().filter(|object| object.location != prefix) {
+        // Consoles and file gateways mark a folder with an empty object of its name, with or without the slash.
+        let folders: HashSet<_> = found.common_prefixes.iter().collect();
+        let is_marker = |it: &ObjectMeta| it.location == prefix || it.size == 0 && folders.contains(&it.location);
+        for object in found.objects.into_iter().filter(|object| !is_marker(object)) {
             listing.push(listed(&object.location, false));
             self.pin(&mut seen, object);
         }

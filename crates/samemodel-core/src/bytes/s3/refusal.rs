@@ -31,6 +31,7 @@ pub fn refusal(subject: &str, error: &Error) -> Fault {
         unread(kind, &format!("its store answered {}. {advice}", format!("{status} {code}").trim_end()))
     };
     match (status, code) {
+        _ if matches!(error, Error::InvalidPath { .. }) => super::odd_key(subject),
         ("404", _) => super::absent(subject),
         ("412" | "416", _) => changed(subject),
         (_, "AuthorizationHeaderMalformed") => answered("denied", "Set AWS_REGION to the bucket's region"),
