@@ -147,11 +147,43 @@ def every_writer():
     yield from is_broken("cut", "__1_0.distcp is truncated")
     yield from is_broken("garbled", "__1_0.distcp is damaged.*zstd")
     yield from is_broken("no-table", "lost a rank.*__2.metadata")
-    yield from is_broken("no-shard", "gap")
+    yield from is_broken("no-shard", "lost a rank.*shard-00002-")
     Path("no-table/__2_0.distcp").rename("__2_0.distcp")
     shutil.copytree("no-table", "no-last-rank")
     Path("__2_0.distcp").rename("no-table/__2_0.distcp")
     yield from is_broken("no-last-rank", "gap")
+
+
+@case
+def pipeline_stages():
+    """Where no table lists the tensors, the loss of whole ones shows in the numbers of the files."""
+    state = {f"layers.{rank}.weight": torch.randn(2, 2) for rank in range(3)}
+    save_st(state)
+
+    def work(rank):
+        own = {f"layers.{rank}.weight": state[f"layers.{rank}.weight"]}
+        numbers = {name: 2 if name == "layers.2.weight" else 1 for name in state}
+        dcp.save(own, storage_writer=dcp.HuggingFaceStorageWriter("whole", numbers, save_distributed=True))
+
+    on_ranks(3, work)
+    yield step("compare whole b.safetensors --strict", 0, "identical", says=["files of 3 ranks"])
+    for folder, rank, number in (("no-first", 1, 1), ("no-second", 2, 1), ("no-file", 3, 2)):
+        rewritten(folder, f"shard-{rank:05}-model-{number:05}-of-00002.safetensors", lambda _: None)
+    yield from is_broken("no-first", "lacks shard-00001-")
+    yield from is_broken("no-second", "lacks shard-00002-")
+    yield from is_broken("no-file", "lacks .*00002-of-00002")
+
+
+@case
+def export_inside_its_checkpoint():
+    """A folder stands for the export that was saved into it, which must not pass in silence for a proof."""
+    state = small()
+    save(state, "run")
+    save_st(state | {"out.bias": nudged(state["out.bias"])}, "run/model.safetensors")
+    write_json("run/config.json", {})
+    for line in ("compare run ./run/model.safetensors", "compare run/model.safetensors run"):
+        yield step(f"{line} --strict", 1, "identical", says=["compared with itself.*path of .metadata"])
+    yield step("compare run/.metadata run/model.safetensors", 1, "different", entries={"out.bias": differs()})
 
 
 @case

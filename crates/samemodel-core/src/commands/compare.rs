@@ -30,6 +30,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         };
         super::introduce(&source, "source", locations[0], report);
         super::introduce(&export, "export", locations[1], report);
+        report.findings.extend(source.warn_if_stood_in_for_by(&export).or(export.warn_if_stood_in_for_by(&source)));
         evidence.add("source", &source);
         evidence.add("export", &export);
         super::require_variant(selection.variant, &[&source, &export])?;

@@ -1,36 +1,40 @@
 //! The folders that training on several ranks leaves: PyTorch's are read, and DeepSpeed's refused.
 
+use std::path;
+
+use foldhash::HashSet;
 use itertools::Itertools;
 
+use super::files::without_shard_number;
 use super::{Package, in_order};
 use crate::bytes::{Bytes, Folder, Listed};
 use crate::fault::{Fault, Result};
 use crate::formats::Parsed;
 use crate::formats::distributed::{self, Table};
 use crate::model::Item;
+use crate::report::Finding;
 use crate::{names, pairing};
 
 /// What a file is to a `torch.distributed.checkpoint` folder. Its loader goes by these names.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
     Metadata,
     /// Written when ranks save without talking to each other.
     MetadataOfRank(usize),
     Chunks,
-    /// `shard-00001-model-00001-of-00002.safetensors` and its kin, which need no metadata.
-    SelfDescribed,
+    /// `shard-00001-model-00001-of-00002.safetensors` and its kin, which need no metadata. Ranks count from 1.
+    SelfDescribed(u32),
 }
 
 impl Role {
     pub fn of(path: &str) -> Option<Self> {
         let name = path.rsplit(['/', '\\']).next()?;
         let of_rank = || name.strip_prefix("__")?.strip_suffix(".metadata")?.parse().ok();
-        let shard = || name.strip_prefix("shard-")?.strip_suffix(".safetensors")?.split_once("-model-");
+        let shard = || name.strip_prefix("shard-")?.strip_suffix(".safetensors")?.split_once("-model-")?.0.parse().ok();
         match name {
             ".metadata" => Some(Self::Metadata),
             _ if name.ends_with(".distcp") && !name.starts_with('.') => Some(Self::Chunks),
-            _ if shard().is_some_and(|(rank, _)| rank.parse::<u32>().is_ok()) => Some(Self::SelfDescribed),
-            _ => of_rank().map(Self::MetadataOfRank),
+            _ => shard().map(Self::SelfDescribed).or_else(|| of_rank().map(Self::MetadataOfRank)),
         }
     }
 }
@@ -48,7 +52,7 @@ impl Package {
                     folder.name()
                 ),
             )),
-            Some(Role::SelfDescribed) | None => Ok(None),
+            Some(Role::SelfDescribed(_)) | None => Ok(None),
         }
     }
 
@@ -64,10 +68,12 @@ impl Package {
                 if names.iter().filter_map(rank_of).any(|rank: usize| rank >= count) {
                     return Err(lost_rank(folder, &[format!("__{count}.metadata")]));
                 }
-                Self::of_metadata(open(count)?, folder)
+                Ok(Self::of_metadata(open(count)?, folder)?.with_uncounted_ranks(folder, count))
             }
-            Some(Role::SelfDescribed) => {
-                Ok(Self::of_parsed(Vec::new(), distributed::read_self_described(&folder.name(), open(names.len())?)?))
+            Some(Role::SelfDescribed(_)) => {
+                check_numbering(folder, names)?;
+                let parsed = distributed::read_self_described(&folder.name(), open(names.len())?)?;
+                Ok(Self::of_parsed(Vec::new(), parsed).with_uncounted_ranks(folder, roles().dedup().count()))
             }
             _ => Err(Fault::broken(
                 "lost-shard",
@@ -94,6 +100,53 @@ impl Package {
 
     fn of_parsed(metadata: Vec<Bytes>, Parsed { format, model, records, side_files }: Parsed) -> Self {
         Self { model, files: [metadata, side_files].concat(), records, formats: vec![format], ..Self::default() }
+    }
+
+    fn with_uncounted_ranks(mut self, folder: &Folder, count: usize) -> Self {
+        let message = format!(
+            "{} holds the files of {}. They do not record how many ranks saved, so a later one may be lost.",
+            folder.name(),
+            names::counted(count, "rank")
+        );
+        self.findings.push(Finding::note("uncounted-ranks", message));
+        self
+    }
+
+    /// An export that is saved into its checkpoint's folder is read in place of the ranks' files.
+    pub fn warn_if_stood_in_for_by(&self, other: &Self) -> Option<Finding> {
+        let layout = self.layout.as_ref().filter(|_| other.layout.is_none())?;
+        let paths = |it: &Self| it.files.iter().map(|file| path::absolute(file.name()).ok()).collect_vec();
+        let unread = layout.unread().find(|file| Role::of(file).is_some()).filter(|_| paths(self) == paths(other))?;
+        let advice = match Role::of(&unread) {
+            Some(Role::Metadata) => format!("give the path of {unread} there"),
+            _ => "give a folder that holds only them".to_owned(),
+        };
+        let message = format!(
+            "{} was compared with itself, since it is what a loader reads in {}. To compare the ranks' files, {advice}.",
+            self.files.first()?.name(),
+            layout.root.name()
+        );
+        Some(Finding::warning("compared-with-itself", message))
+    }
+}
+
+/// Whole tensors leave no gap when they are lost, as with a stage of a pipeline, so only the names can show it.
+fn check_numbering(folder: &Folder, names: &[String]) -> Result<()> {
+    let ranks: HashSet<_> = names.iter().filter_map(|name| Role::of(name)).collect();
+    let has_rank = |rank: &u32| ranks.contains(&Role::SelfDescribed(*rank));
+    if let Some(rank) = (1..).find(|rank| !has_rank(rank))
+        && ranks.iter().any(|&other| other > Role::SelfDescribed(rank))
+    {
+        return Err(lost_rank(folder, &[format!("shard-{rank:05}-*")]));
+    }
+    // A rank writes only those of the numbered files that it has tensors for.
+    let files =
+        names.iter().filter_map(|name| name.split_once("-model-")).map(|(_, file)| file).collect::<HashSet<_>>();
+    let count = names.iter().filter_map(|name| without_shard_number(name.strip_suffix(".safetensors")?)).map(|it| it.1);
+    let count = count.max().unwrap_or(0);
+    match (1..=count).map(|at| format!("{at:05}-of-{count:05}.safetensors")).find(|file| !files.contains(&**file)) {
+        Some(file) => Err(lost_rank(folder, &[format!("shard-*-model-{file}")])),
+        None => Ok(()),
     }
 }
 

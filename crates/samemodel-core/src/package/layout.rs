@@ -106,6 +106,14 @@ impl Layout {
             .any(|set| set.variant.as_deref() == Some(variant))
     }
 
+    /// The weight files that were passed over, by their paths from the root.
+    pub(super) fn unread(&self) -> impl Iterator<Item = String> {
+        let skipped = self.components.iter().flat_map(|component| {
+            component.skipped.iter().flat_map(|set| &set.files).map(|file| format!("{}{file}", component.path))
+        });
+        skipped.chain(self.elsewhere.iter().cloned())
+    }
+
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
         let mut skipped = self.elsewhere.clone();
