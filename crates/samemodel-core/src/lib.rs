@@ -46,7 +46,7 @@ pub use commands::{
 pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{
-    Cause, Content, Counts, Entry, Finding, Input, Report, Severity, StateKind, Stats, Status, Step, ValueStats,
-    Verdict,
+    Cause, Content, Counts, Entry, Finding, Input, Quantized, Report, Severity, StateKind, Stats, Status, Step,
+    ValueStats, Verdict,
 };
 pub use runtime::Engine;

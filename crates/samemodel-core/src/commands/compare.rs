@@ -34,6 +34,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         evidence.add("source", &source);
         evidence.add("export", &export);
         super::require_variant(selection.variant, &[&source, &export])?;
+        comparer.decode_quantized(&mut source, &mut export, report)?;
         if let Some(location) = &options.adapter {
             apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }

@@ -59,6 +59,15 @@ impl<'a> Comparer<'a> {
         }
     }
 
+    /// Makes quantised weights read as floats. The other tensors of a quantised export are often cast, so under
+    /// `--allow-quantized` they may be.
+    pub fn decode_quantized(&mut self, source: &mut Package, export: &mut Package, report: &mut Report) -> Result<()> {
+        let (models, is_allowed) = ([&mut source.model, &mut export.model], self.tolerance.allow_quantized);
+        report.findings.extend(pairing::quantized::decode(models, is_allowed, &self.meter)?);
+        self.tolerance.allow_rounding |= is_allowed && export.model.tensors().any(|(_, it)| it.quantization.is_some());
+        Ok(())
+    }
+
     /// Adds the entries, findings and proposed rules of one pair of models.
     pub fn weights(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
         self.worksheet(source, export, Part::ONLY)?.enter_in(report);

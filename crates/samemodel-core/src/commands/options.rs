@@ -37,6 +37,8 @@ pub struct CompareOptions {
     pub atol: f64,
     /// Pass a float of another dtype that is the source rounded to nearest even.
     pub allow_cast: bool,
+    /// Pass a quantised tensor whose every block is as near the source as its type can be expected to get.
+    pub allow_quantized: bool,
     /// Patterns of names to leave out on both sides; `*` spans dots.
     pub ignore: Vec<String>,
     /// Patterns of names that the export may lack.
@@ -86,7 +88,12 @@ impl CompareOptions {
         if ![self.rtol, self.atol].iter().all(|value| value.is_finite() && *value >= 0.0) {
             return Err(Fault::error("usage", "--rtol and --atol must be finite and not negative."));
         }
-        Ok(Tolerance { absolute: self.atol, relative: self.rtol, allow_rounding: self.allow_cast })
+        Ok(Tolerance {
+            absolute: self.atol,
+            relative: self.rtol,
+            allow_rounding: self.allow_cast,
+            allow_quantized: self.allow_quantized,
+        })
     }
 
     pub(super) fn read_rules(&self) -> Result<Rules> {

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::origins::Origins;
 use super::outcome::Outcome;
 use super::suspect::{Hypothesis, Suspect};
+use super::{look_alikes, quantized};
 use crate::fault::Result;
 use crate::measure::{Claim, Meter, Tolerance};
 use crate::model::{Tensor, Value, unravel};
@@ -24,6 +25,8 @@ pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance,
         open.iter().map(|outcome| suspect(outcome).map(|it| it.hypotheses(tolerance)).unwrap_or_default()).collect();
     settle(&mut open, hypotheses, meter)?;
     let hypotheses = origins.hypotheses(&open, meter)?;
+    settle(&mut open, hypotheses, meter)?;
+    let hypotheses = look_alikes::hypotheses(&open, origins.pairs)?;
     settle(&mut open, hypotheses, meter)?;
     blame_the_order(&mut open, meter)?;
     for outcome in open {
@@ -63,6 +66,9 @@ fn blame_the_cast(outcome: &mut Outcome) -> bool {
     let Some(((expected, actual), difference)) = outcome.tensors().zip(outcome.difference) else { return false };
     let (from, to) = (expected.dtype, actual.dtype);
     let first = unravel(difference.unexplained.first, expected.shape());
+    if actual.quantization.as_ref().is_some_and(|quantization| quantized::blame(outcome, quantization, difference)) {
+        return true;
+    }
     if difference.unexplained.count == 0 {
         outcome.blame(Cause::Rounded, format!("rounded from {from} to {to}"));
         outcome.entry.passes_with = Some("--allow-cast".to_owned());
@@ -84,7 +90,9 @@ fn blame_the_cast(outcome: &mut Outcome) -> bool {
 }
 
 fn blame_the_order(open: &mut Vec<&mut Outcome>, meter: &Meter) -> Result<()> {
-    let may_be = |outcome: &Outcome| suspect(outcome).is_some_and(|it| it.may_be_rearranged());
+    let may_be = |outcome: &Outcome| {
+        suspect(outcome).is_some_and(|it| it.may_be_rearranged() && it.actual.quantization.is_none())
+    };
     let both =
         |(expected, actual): (&Tensor, &Tensor)| [(expected.clone(), actual.dtype), (actual.clone(), actual.dtype)];
     let wanted: Vec<_> =

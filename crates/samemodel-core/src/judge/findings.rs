@@ -18,7 +18,8 @@ pub fn describe(rulings: &[Ruling]) -> Vec<Finding> {
         (group[0].entry.status, group[0].entry.cause.unwrap_or(Cause::FewElements), group[0].entry.cause.is_none())
     });
     let lines = groups.iter().flat_map(|group| group.chunks(if group.len() < FOLD_FROM { 1 } else { group.len() }));
-    lines.map(of_group).chain(advice(rulings)).chain(steps(rulings)).collect()
+    let quantized = super::quantized::describe(rulings.iter().map(|ruling| &ruling.entry));
+    lines.map(of_group).chain(advice(rulings)).chain(steps(rulings)).chain(quantized).collect()
 }
 
 fn of_group(group: &[&Ruling]) -> Finding {
@@ -31,8 +32,8 @@ fn of_group(group: &[&Ruling]) -> Finding {
         }
         count => format!("{} ({count}), such as {}: {}", folded(), entry.name(), first.remark),
     };
-    let has_telling_figures =
-        entry.cause.is_none_or(|cause| cause >= Cause::Unrelated) && first.largest_error.is_some();
+    let has_telling_figures = entry.cause.is_none_or(|cause| cause >= Cause::Unrelated && cause != Cause::Quantized)
+        && first.largest_error.is_some();
     if has_telling_figures {
         message += &figures(&group.iter().filter_map(|ruling| ruling.entry.stats.as_deref()).collect_vec());
     }
@@ -68,7 +69,9 @@ fn advice(rulings: &[Ruling]) -> Vec<Finding> {
         ));
     }
     let is_numeric = |ruling: &&Ruling| {
-        ruling.entry.passes_with.is_some() && ruling.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
+        ruling.entry.passes_with.is_some()
+            && ruling.entry.quantized.is_none()
+            && ruling.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
     };
     if !rest.is_empty() && rest.iter().all(is_numeric) {
         let errors = || rest.iter().filter_map(|ruling| ruling.largest_error);

@@ -12,9 +12,9 @@ use crate::pairing::{Expected, Pair, Work};
 use crate::report::Cause;
 
 const SAMPLE_ELEMENTS: u64 = 256;
-const MOST_TRIED: usize = 4;
+pub const MOST_TRIED: usize = 4;
 
-fn sample(tensor: &Tensor) -> Tensor {
+pub fn sample(tensor: &Tensor) -> Tensor {
     tensor.window(&Region::middle(tensor.shape(), SAMPLE_ELEMENTS))
 }
 

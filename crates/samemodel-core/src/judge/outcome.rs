@@ -1,5 +1,6 @@
 //! The status of one pair, from what was measured.
 
+use super::quantized;
 use crate::fault::Result;
 use crate::measure::{Comparison, Difference, Meter, Tolerance};
 use crate::model::{Adjustment, Number, Plain, Tensor, Value, unravel};
@@ -30,7 +31,11 @@ pub fn comparison<'a>(pair: &'a Pair, tolerance: Tolerance) -> Option<Comparison
     let (expected, actual) = tensors(pair)?;
 
     let slack = adjustment(pair).map(|adjustment| &adjustment.slack);
-    let tolerance = Tolerance { allow_rounding: tolerance.allow_rounding || slack.is_some(), ..tolerance };
+    let allow_rounding = match actual.quantization {
+        Some(_) => tolerance.allow_quantized,
+        None => tolerance.allow_rounding || slack.is_some(),
+    };
+    let tolerance = Tolerance { allow_rounding, ..tolerance };
     expected.lines_up_with(actual).then_some(Comparison { expected, actual, slack, tolerance })
 }
 
@@ -67,6 +72,7 @@ impl<'a> Outcome<'a> {
             via: pair.via.clone(),
             cause: None,
             stats: None,
+            quantized: None,
             passes_with: None,
             kind: None,
         };
@@ -151,7 +157,9 @@ impl<'a> Outcome<'a> {
         let adjustment = self.adjustment();
         self.entry.via.extend(adjustment.map(|adjustment| adjustment.step));
         self.entry.via.extend((expected.encoding != actual.encoding).then_some(Step::Dequantize));
-        self.entry.via.extend((expected.dtype != actual.dtype).then_some(Step::Cast));
+        self.entry.quantized = quantized::figures(actual, difference);
+        let is_quantized = actual.quantization.is_some();
+        self.entry.via.extend((expected.dtype != actual.dtype && !is_quantized).then_some(Step::Cast));
         if !difference.values_differ {
             return self.pass(!difference.bits_differ);
         }
@@ -160,12 +168,13 @@ impl<'a> Outcome<'a> {
         }
         if difference.failing(tolerance).count > 0 {
             let is_inexact = expected.dtype.component_format().and(actual.dtype.component_format()).is_some();
-            if is_inexact && difference.max_absolute.is_finite() && difference.overflowed == 0 {
+            if is_inexact && !is_quantized && difference.max_absolute.is_finite() && difference.overflowed == 0 {
                 self.entry.passes_with = Some(format!("--atol {}", at_least(difference.max_absolute)));
             }
             return self.fail(Status::Different, String::new());
         }
         let is_own_rounding = adjustment.is_some()
+            && !is_quantized
             && given.absolute + given.relative == 0.0
             && !(given.allow_rounding && expected.dtype != actual.dtype);
         self.entry.status = if is_own_rounding { Status::Equivalent } else { Status::Close };

@@ -43,6 +43,7 @@ impl Suspect<'_> {
         if let Some(difference) = self.difference {
             let tests = [Self::zeroed, Self::truncated, Self::scaled, Self::shifted, Self::constant];
             found.extend(tests.iter().filter_map(|test| test(self, difference)));
+            found.extend(super::quantized::scaled(self.expected, self.actual, difference));
             found.extend([Dtype::Bf16, Dtype::F16].into_iter().filter_map(|narrow| self.narrowed(difference, narrow)));
         }
         if self.may_be_rearranged() {
@@ -52,9 +53,14 @@ impl Suspect<'_> {
         found
     }
 
-    /// Moving values about changes neither their number, nor their sum, nor the sum of their squares.
+    /// Moving values about changes neither their number, nor their sum, nor the sum of their squares. Quantising
+    /// them changes both sums.
     pub fn may_be_rearranged(&self) -> bool {
-        let noise = SUM_NOISE + if self.expected.dtype == self.actual.dtype { 0.0 } else { 4.0 * self.roundoff() };
+        let noise = match self.actual.quantization {
+            Some(_) => f64::INFINITY,
+            None if self.expected.dtype == self.actual.dtype => SUM_NOISE,
+            None => SUM_NOISE + 4.0 * self.roundoff(),
+        };
         let keeps_sums = |Difference { sums, unexplained, .. }: &Difference| {
             unexplained.count > 1
                 && (sums.actual_squared - sums.expected_squared).abs() <= noise * sums.expected_squared
@@ -67,7 +73,14 @@ impl Suspect<'_> {
     pub fn by_the_sums(&self, difference: &Difference, tolerance: Tolerance) -> (Option<Cause>, String) {
         let (changed, total) = (difference.unexplained, self.elements());
         let first = unravel(changed.first, self.expected.shape());
-        let beyond = if changed.count < difference.failing(tolerance).count { " by more than rounding" } else { "" };
+        let beyond = match &self.actual.quantization {
+            Some(quantization) if difference.excess.is_some() => {
+                return (Some(Cause::Drift), format!("noisier throughout than {} explains", quantization.name()));
+            }
+            Some(quantization) => format!(" by more than {} explains", quantization.name()),
+            None if changed.count < difference.failing(tolerance).count => " by more than rounding".to_owned(),
+            None => String::new(),
+        };
         let count = match changed.count {
             1 => format!("1 of {total} values differs{beyond}, at {first:?}"),
             count => format!("{count} of {total} values differ{beyond}, first at {first:?}"),
@@ -124,7 +137,8 @@ impl Suspect<'_> {
         }
         let (shape, run) = (self.expected.shape(), changed.last - changed.first + 1);
         let is_long = changed.count > 1 && run >= (*shape.last()?).clamp(SHORTEST_ZERO_ROW, SHORTEST_ZERO_RUN);
-        let has_shrunk = sums.actual_squared < sums.expected_squared * (1.0 + 4.0 * self.roundoff());
+        let has_shrunk = sums.actual_squared < sums.expected_squared * (1.0 + 4.0 * self.roundoff())
+            || self.actual.quantization.is_some();
         (is_long && has_shrunk).then(|| {
             let [first, last] = [changed.first, changed.last].map(|position| unravel(position, shape));
             let remark = format!("zero from {first:?} to {last:?} ({run} values)");
@@ -239,7 +253,7 @@ fn layout(cause: Cause, remark: String, [expected, actual]: [Tensor; 2], toleran
 }
 
 /// An estimated constant, to the digits that can be trusted.
-fn estimate(value: f64) -> String {
+pub fn estimate(value: f64) -> String {
     match format!("{value:.4e}").parse::<f64>() {
         Ok(rounded) if (1e-3..1e6).contains(&rounded.abs()) => rounded.to_string(),
         _ => figure(value),

@@ -3,8 +3,6 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use smallvec::smallvec;
-
 use super::difference::{Comparison, Tolerance};
 use super::sweep::{self, Job, Operands};
 use crate::fault::Result;
@@ -45,8 +43,12 @@ impl Claim {
         }
     }
 
-    /// As `within`, on a few elements: true whenever this claim is.
+    /// As `within`, on a few elements: true whenever this claim is. A box of a quantised tensor has no bounds, so
+    /// that stays whole.
     pub fn sampled(&self, elements: u64) -> Self {
+        if self.actual.quantization.is_some() {
+            return self.clone();
+        }
         self.within(&Region::middle(self.actual.shape(), elements))
     }
 
@@ -108,7 +110,7 @@ impl Job for Trial<'_> {
     type Total = ();
 
     fn operands(&self) -> Operands<'_> {
-        smallvec![&self.claim.expected, &self.claim.actual]
+        Comparison::new(&self.claim.expected, &self.claim.actual, Tolerance::default()).operands()
     }
 
     fn visit(&self, tile: &Region, data: &[&[u8]], (): &mut ()) {

@@ -4,23 +4,30 @@ use fearless_simd::{Level, dispatch};
 use itertools::Itertools;
 
 use super::kernel;
+use super::quantized::{self, Excess, ScaleAudit};
+use super::reach::Tally;
 use super::sweep::{self, Job, Operands};
 use crate::fault::Result;
 use crate::model::{Dtype, FloatFormat, Number, Region, Tensor};
 use crate::progress::Progress;
+
+/// The audit of a scale takes a byte.
+const SCALES_AT_ONCE: u64 = 16 << 20;
 
 /// Floats pass when |actual − expected| ≤ `absolute` + `relative` · |expected|.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tolerance {
     pub absolute: f64,
     pub relative: f64,
-    /// Also pass what rounding explains: a cast to the actual dtype, or the comparison's slack.
+    /// Also pass what rounding explains: a cast to the actual dtype, its quantisation, or the comparison's slack.
     pub allow_rounding: bool,
+    /// The user allows quantised tensors their own rounding. It is for the judge to turn into `allow_rounding`.
+    pub allow_quantized: bool,
 }
 
 impl Tolerance {
     /// The same values, or the same once rounded to the actual dtype.
-    pub const UP_TO_A_CAST: Self = Self { absolute: 0.0, relative: 0.0, allow_rounding: true };
+    pub const UP_TO_A_CAST: Self = Self { absolute: 0.0, relative: 0.0, allow_rounding: true, allow_quantized: false };
 
     pub fn or_a_cast(self) -> Self {
         Self { allow_rounding: true, ..self }
@@ -127,6 +134,8 @@ pub struct Difference {
     pub max_absolute: f64,
     pub max_relative: f64,
     pub sums: Sums,
+    pub tally: Tally,
+    pub excess: Option<Excess>,
 }
 
 impl Difference {
@@ -151,6 +160,7 @@ impl Difference {
         self.max_absolute = self.max_absolute.max(other.max_absolute);
         self.max_relative = self.max_relative.max(other.max_relative);
         self.sums.merge(&other.sums);
+        self.tally.merge(&other.tally);
     }
 
     /// The difference of two single numbers.
@@ -251,8 +261,10 @@ impl<'a> Comparison<'a> {
         Self { expected, actual, slack: None, tolerance }
     }
 
+    /// A quantised tensor's scales take the place of a slack, which its noise would drown.
     pub(super) fn operands(&self) -> Operands<'a> {
-        [self.expected, self.actual].into_iter().chain(self.slack).collect()
+        let bounds = self.actual.scaling().map(|scaling| &scaling.scales).or(self.slack);
+        [self.expected, self.actual].into_iter().chain(bounds).collect()
     }
 
     /// Positions are counted within the tile. With `may_skip`, a tile that plainly passes is not summed.
@@ -261,6 +273,10 @@ impl<'a> Comparison<'a> {
         let bits_differ = dtypes.0 != dtypes.1 || data[0] != data[1];
         if may_skip && !bits_differ {
             return Difference { is_partial: true, ..Difference::default() };
+        }
+        if let Some(quantization) = &self.actual.quantization {
+            let found = dispatch!(Level::new(), simd => quantized::of_tile(simd, self, quantization, data));
+            return Difference { bits_differ, ..found };
         }
         let slack = self.slack.map(|slack| (slack.dtype, data[2]));
         let tile = kernel::Tile { dtypes, expected: data[0], actual: data[1], slack, tolerance: self.tolerance };
@@ -272,11 +288,21 @@ pub(super) struct Pass<'a> {
     pub comparison: &'a Comparison<'a>,
     may_skip: bool,
     is_copy: bool,
+    audit: Option<ScaleAudit<'a>>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
-        Self { comparison, may_skip, is_copy: comparison.actual.is_copy_of(comparison.expected) }
+        let (actual, audit) = (comparison.actual, comparison.actual.scaling().map(ScaleAudit::new));
+        Self { comparison, may_skip, is_copy: actual.is_copy_of(comparison.expected), audit }
+    }
+
+    /// The pass's total, once the bounds that hold for a whole tensor have had their say.
+    pub fn conclude(&self, total: Difference) -> Difference {
+        match quantized::excess(&total, self.comparison.actual, self.audit.as_ref()) {
+            None => total,
+            excess => Difference { excess, unexplained: total.beyond, ..total },
+        }
     }
 }
 
@@ -293,6 +319,9 @@ impl Job for Pass<'_> {
         found.beyond.relocate(position);
         found.unexplained.relocate(position);
         total.merge(&found);
+        if let Some(audit) = &self.audit {
+            audit.visit(tile, self.comparison.expected.dtype, data, self.comparison.tolerance);
+        }
     }
 
     fn merge(total: &mut Difference, later: Difference) {
@@ -306,13 +335,36 @@ impl Job for Pass<'_> {
 
 /// Equal tiles are never decoded, so a tensor that differs only in places is read again for its sums.
 pub(super) fn measure(comparisons: &[Comparison], progress: &Progress) -> Result<Vec<Difference>> {
-    let quick: Vec<_> = comparisons.iter().map(|comparison| Pass::new(comparison, true)).collect();
-    let mut differences = sweep::run(&quick, progress)?;
+    let mut differences = run_passes(comparisons.iter(), true, progress)?;
     let needs_sums = |found: &Difference| found.is_partial && found.calls_for_figures();
     let again: Vec<usize> = differences.iter().positions(needs_sums).collect();
-    let full: Vec<_> = again.iter().map(|&index| Pass::new(&comparisons[index], false)).collect();
-    for (index, difference) in again.into_iter().zip(sweep::run(&full, progress)?) {
+    let full = run_passes(again.iter().map(|&index| &comparisons[index]), false, progress)?;
+    for (index, difference) in again.into_iter().zip(full) {
         differences[index] = difference;
+    }
+    Ok(differences)
+}
+
+fn run_passes<'a>(
+    comparisons: impl Iterator<Item = &'a Comparison<'a>>,
+    may_skip: bool,
+    progress: &Progress,
+) -> Result<Vec<Difference>> {
+    let (mut comparisons, mut differences) = (comparisons.peekable(), Vec::new());
+    while comparisons.peek().is_some() {
+        let mut scales = 0;
+        let has_room = |comparison: &&Comparison| {
+            scales += comparison.actual.scaling().map_or(0, |scaling| scaling.groups.count());
+            scales < SCALES_AT_ONCE
+        };
+        let passes =
+            comparisons.by_ref().take_while_inclusive(has_room).map(|it| Pass::new(it, may_skip)).collect_vec();
+        let totals = sweep::run(&passes, progress)?.into_iter().zip(&passes).map(|(total, pass)| pass.conclude(total));
+        if differences.is_empty() {
+            differences = totals.collect();
+        } else {
+            differences.extend(totals);
+        }
     }
     Ok(differences)
 }

@@ -230,7 +230,7 @@ impl Block {
 
 /// Looks for the two ends only when there is something to find.
 #[inline(always)]
-fn marks(count: i64, start: usize, mut positions: impl DoubleEndedIterator<Item = usize>) -> Marks {
+pub fn marks(count: i64, start: usize, mut positions: impl DoubleEndedIterator<Item = usize>) -> Marks {
     if count == 0 {
         return Marks::default();
     }

@@ -11,6 +11,8 @@ mod print;
 mod profile;
 #[cfg(test)]
 mod properties;
+mod quantized;
+mod reach;
 mod sha256;
 mod stretch;
 mod sweep;
@@ -21,6 +23,7 @@ pub use difference::{Comparison, Difference, Tolerance};
 pub use presumption::Presumptions;
 pub use print::Print;
 pub use profile::{Profile, Survey};
+pub use quantized::Excess;
 pub use stretch::{Reading, Stretch};
 
 use crate::bytes::Bytes;

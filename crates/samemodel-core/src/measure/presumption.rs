@@ -19,6 +19,7 @@ impl Presumptions {
         let is_large = |claim: &Claim| {
             matches!(claim.relation, Relation::Agrees(_))
                 && claim.is_testable()
+                && claim.actual.quantization.is_none()
                 && claim.actual.elements() > SAMPLE_ELEMENTS
         };
         let sampled = |claim: &Claim| if is_large(claim) { claim.sampled(SAMPLE_ELEMENTS) } else { claim.clone() };

@@ -73,6 +73,7 @@ fn tolerance() -> impl Strategy<Value = Tolerance> {
         absolute,
         relative,
         allow_rounding,
+        allow_quantized: false,
     })
 }
 

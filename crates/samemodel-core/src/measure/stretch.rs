@@ -75,7 +75,8 @@ impl<'a> Watch<'a> {
     ) -> Result<Option<Difference>> {
         let tiling = Tiling::new(&pass.operands());
         let jobs = [Self { pass, stretch, tiling, watched, has_given_up: AtomicBool::new(false) }];
-        Ok(sweep::run(&jobs, progress)?.pop().filter(|_| !jobs[0].has_given_up.load(Relaxed)))
+        let total = sweep::run(&jobs, progress)?.pop().filter(|_| !jobs[0].has_given_up.load(Relaxed));
+        Ok(total.map(|total| jobs[0].pass.conclude(total)))
     }
 }
 

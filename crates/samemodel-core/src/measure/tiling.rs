@@ -38,7 +38,7 @@ impl Tiling {
         let shape: Dims = tensors[0].shape().into();
         let width = tensors.iter().map(|tensor| tensor.dtype.width() as u64).max().unwrap_or(1);
         let mut across = smallvec![false; tensors.len()];
-        let (tile, bytes) = if tensors[0].elements() * width <= STREAMING_BYTES {
+        let (mut tile, bytes) = if tensors[0].elements() * width <= STREAMING_BYTES {
             (shape.clone(), STREAMING_BYTES)
         } else {
             let long_axes =
@@ -49,6 +49,9 @@ impl Tiling {
                 if across.contains(&true) { crossing(tensors, orders) } else { (orders, STREAMING_BYTES) };
             (grow(&shape, &orders, bytes / width), bytes)
         };
+        if let Some((last, length)) = tile.last_mut().zip(tensors.iter().map(|tensor| tensor.block_length()).max()) {
+            *last = last.next_multiple_of(length);
+        }
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
         Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width, is_outsize: bytes > CROSSING_BYTES }
     }

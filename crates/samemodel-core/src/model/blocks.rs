@@ -1,8 +1,10 @@
 //! ggml's quantised types, and tensors that decode their blocks as they are read.
 
+use std::sync::Arc;
+
 use anamnesis::{F32Out, GgufType, dequantize_gguf_blocks};
 
-use super::{Compute, Dims, Dtype, Region, Tensor, scratch};
+use super::{Compute, Dims, Dtype, Quantization, Region, Tensor, scratch};
 use crate::bytes::{Bytes, Wants};
 use crate::fault::{Fault, Result};
 
@@ -74,6 +76,7 @@ impl Tensor {
         let packed = Self::contiguous(name, Dtype::U8, packed_shape, bytes, offset)?;
         let mut tensor = Self::computed(Dtype::F32, shape, Blocks { kind, packed });
         tensor.encoding = Some(kind.name);
+        tensor.quantization = Some(Arc::new(Quantization::Blocks { kind, is_weighted: false }));
         Ok(tensor)
     }
 }

@@ -1,4 +1,4 @@
-//! Tensors whose elements are worked out one by one from another's: casts and dequantisation.
+//! Tensors whose elements are worked out one by one from another's: casts and unpacking.
 
 use half::{bf16, f16};
 
@@ -85,47 +85,5 @@ impl Tensor {
         let mut values = vec![0.0; region.elements() as usize];
         super::decode::to_f64(self.dtype, &self.read_buffer(region)?, &mut values);
         Ok(values)
-    }
-}
-
-struct Dequantize {
-    integers: Tensor,
-    scales: Tensor,
-    zeros: Tensor,
-    axis: Option<usize>,
-}
-
-/// (integers − zeros) × scales as f32, with one scale in all or one for each index of `axis`.
-pub fn dequantized(integers: Tensor, scales: Tensor, zeros: Tensor, axis: Option<usize>) -> Option<Tensor> {
-    let channels = axis.map_or(Some(1), |axis| integers.shape().get(axis).copied())?;
-    if [&scales, &zeros].iter().any(|vector| vector.shape() != [channels] || !vector.is_readable()) {
-        return None;
-    }
-    let mut tensor =
-        Tensor::computed(Dtype::F32, integers.shape().into(), Dequantize { integers, scales, zeros, axis });
-    tensor.encoding = Some("quantised");
-    Some(tensor)
-}
-
-impl Compute for Dequantize {
-    fn announce(&self, region: &Region, wants: &mut Wants) {
-        self.integers.announce(region, wants);
-    }
-
-    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        let mut channels = Region::whole(&[1]);
-        let mut run = region.elements() as usize;
-        if let Some(axis) = self.axis {
-            (channels.start[0], channels.extent[0]) = (region.start[axis], region.extent[axis]);
-            run = region.extent[axis + 1..].iter().product::<u64>() as usize;
-        }
-        let (scales, zeros) = (self.scales.read_f64(&channels)?, self.zeros.read_f64(&channels)?);
-        for (at, (element, integer)) in
-            out.as_chunks_mut().0.iter_mut().zip(self.integers.read_f64(region)?).enumerate()
-        {
-            let channel = at / run % scales.len();
-            *element = (((integer - zeros[channel]) * scales[channel]) as f32).to_le_bytes();
-        }
-        Ok(())
     }
 }

@@ -61,6 +61,8 @@ pub fn to_f64(dtype: Dtype, bytes: &[u8], out: &mut [f64]) {
         Dtype::F64 => map(bytes, out, f64::from_le_bytes),
         Dtype::F32 => map(bytes, out, |element| f32::from_le_bytes(element).into()),
         Dtype::Bf16 => map(bytes, out, |element| bf16_to_f32(element).into()),
+        Dtype::I8 => map(bytes, out, |element| i8::from_le_bytes(element).into()),
+        Dtype::U8 => map(bytes, out, |[element]| element.into()),
         _ if fits_f32(dtype) => {
             let mut narrow = [0.0; BLOCK];
             for (bytes, out) in bytes.chunks(BLOCK * dtype.width()).zip(out.chunks_mut(BLOCK)) {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use pieces::StandIn;
 use smallvec::SmallVec;
 
-use super::{Dims, Dtype, Region, Storage, View, checked_product, row_major_strides, scratch};
+use super::{Dims, Dtype, Quantization, Region, Storage, View, checked_product, row_major_strides, scratch};
 use crate::bytes::{Bytes, Wants};
 use crate::fault::{Fault, Result};
 use crate::limits;
@@ -59,6 +59,8 @@ pub struct Tensor {
     pub dtype: Dtype,
     /// How the values are stored, when not as plain elements of `dtype`.
     pub encoding: Option<&'static str>,
+    /// Of a quantised tensor as it is stored. Its bounds do not survive a rearrangement, so neither does this.
+    pub quantization: Option<Arc<Quantization>>,
     shape: Dims,
     recipe: Recipe,
 }
@@ -118,7 +120,7 @@ impl Tensor {
     }
 
     fn new(dtype: Dtype, shape: Dims, recipe: Recipe) -> Self {
-        Self { dtype, encoding: None, shape, recipe }
+        Self { dtype, encoding: None, quantization: None, shape, recipe }
     }
 
     fn derived(dtype: Dtype, shape: Dims, derived: Derived) -> Self {

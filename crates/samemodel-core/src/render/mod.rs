@@ -2,6 +2,7 @@
 
 mod html;
 mod markdown;
+mod quantized;
 mod text;
 mod tree;
 

@@ -49,6 +49,7 @@ impl Display for Text<'_> {
         let sections = [
             inputs,
             tree::render(&self.report.contents, self.options.all),
+            super::quantized::render(&self.report.entries, self.options.all),
             self.findings()?,
             self.conclusion(),
             self.advice(),

@@ -93,7 +93,8 @@ pub enum Cause {
     RoundedTowardZero,
     /// The source in a narrower type, correctly rounded.
     Rounded,
-
+    /// The source in a quantised type, as near as that type can be expected to get.
+    Quantized,
     /// Changed slightly everywhere, as by training.
     Drift,
 }
@@ -114,6 +115,20 @@ pub struct Stats {
     pub max_rel: Option<f64>,
     /// Cosine similarity of the two tensors.
     pub cosine: Option<f64>,
+}
+
+/// How an export tensor is quantised.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Quantized {
+    /// Such as `Q4_K`, `i8` or `f8_e4m3fn`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The power of the source over that of the error, in decibels. `None` if that is not finite.
+    pub snr_db: Option<f64>,
+    /// The export's scales and zero points that belong to this entry.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scales: Vec<String>,
 }
 
 /// One export tensor, or one source tensor that no export tensor accounts for.
@@ -137,6 +152,9 @@ pub struct Entry {
     /// How much it differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<Box<Stats>>,
+    /// Its type and its noise, if it is quantised in the export.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantized: Option<Box<Quantized>>,
     /// The flag or smallest tolerance under which it would pass, for display.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<String>,
@@ -148,7 +166,18 @@ pub struct Entry {
 impl Entry {
     pub(crate) fn new(source: Option<String>, export: Option<String>, status: Status) -> Self {
         let (sources, via) = (Vec::new(), Vec::new());
-        Self { source, sources, export, status, via, cause: None, stats: None, passes_with: None, kind: None }
+        Self {
+            source,
+            sources,
+            export,
+            status,
+            via,
+            cause: None,
+            stats: None,
+            quantized: None,
+            passes_with: None,
+            kind: None,
+        }
     }
 
     /// The name by which findings call this entry.

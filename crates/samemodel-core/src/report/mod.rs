@@ -7,7 +7,7 @@ mod state;
 
 use serde::{Deserialize, Serialize};
 
-pub use entry::{Cause, Entry, Stats, Status, Step};
+pub use entry::{Cause, Entry, Quantized, Stats, Status, Step};
 pub use finding::{Finding, Severity, stored_findings};
 pub use inventory::{Content, Input, ValueStats};
 pub use state::StateKind;

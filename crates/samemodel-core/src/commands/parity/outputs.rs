@@ -38,7 +38,7 @@ pub fn tolerance(options: &ParityOptions, dtypes: [Dtype; 2]) -> Tolerance {
     let is_given = options.atol.or(options.rtol).is_some();
     let otherwise = if is_given { 0.0 } else { f64::max(default(dtypes[0]), default(dtypes[1])) };
     let [absolute, relative] = [options.atol, options.rtol].map(|given| given.unwrap_or(otherwise));
-    Tolerance { absolute, relative, allow_rounding: false }
+    Tolerance { absolute, relative, ..Tolerance::default() }
 }
 
 fn tensors<'a>(pair: &'a Pair) -> Option<[&'a Tensor; 2]> {

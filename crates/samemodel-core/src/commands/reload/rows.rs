@@ -144,6 +144,7 @@ impl Comparison<'_> {
                 via,
                 cause: None,
                 stats,
+                quantized: None,
                 passes_with: None,
                 kind: None,
             });

@@ -10,7 +10,7 @@ use super::storage::{StorageId, Storages, dtype_named};
 use crate::bytes::{Bytes, Memory};
 use crate::fault::{Fault, Result};
 use crate::formats::pickle::{Heap, Node, Object};
-use crate::model::{Dims, Dtype, SparseLayout, Storage, Tensor, View, densified, dequantized};
+use crate::model::{Dims, Dtype, Groups, Scaled, SparseLayout, Storage, Tensor, View, densified};
 
 /// Parameters wrap subclasses, which wrap sparse tensors, which wrap plain ones; no real chain is longer.
 const MOST_WRAPPING: u32 = 8;
@@ -207,11 +207,15 @@ impl<'a> Rebuilder<'a> {
     }
 
     fn quantized(&self, name: &str, integers: Tensor, scheme: &[Object], depth: u32) -> Attempt<Tensor> {
+        let dequantized = |scales, zeros, axis: Option<usize>| {
+            let (groups, is_axis) = (Groups::along(integers.shape(), axis), axis < Some(integers.shape().len()));
+            Scaled { codes: integers.clone(), scales, zeros: Some(zeros), groups }.into_tensor().filter(|_| is_axis)
+        };
         let tensor = match (scheme.first().and_then(|&kind| self.heap.global(kind)), scheme) {
             (Some("torch.per_tensor_affine"), &[_, Object::Float(scale), zero]) => {
                 // PyTorch multiplies by a single scale in f32.
                 let scale = self.numbers(name, &[Object::Float((scale as f32).into())])?;
-                dequantized(integers, scale, self.numbers(name, &[zero])?, None)
+                dequantized(scale, self.numbers(name, &[zero])?, None)
             }
             (
                 Some("torch.per_channel_affine" | "torch.per_channel_affine_float_qparams"),
@@ -221,7 +225,7 @@ impl<'a> Rebuilder<'a> {
                     Some(list) => self.numbers(name, list),
                     None => self.inner(name, object, depth),
                 };
-                dequantized(integers, vector(scales)?, vector(zeros)?, Some(known(self.heap.count(axis))? as usize))
+                dequantized(vector(scales)?, vector(zeros)?, Some(known(self.heap.count(axis))? as usize))
             }
             _ => None,
         };

@@ -22,7 +22,7 @@ impl Tensor {
             None if self.is_readable() => Recipe::Derived(Arc::new(derive(self.clone()))),
             None => self.recipe.clone(),
         };
-        Self { shape, recipe, ..*self }
+        Self { shape, recipe, quantization: None, ..*self }
     }
 
     /// Axis `i` of the result is axis `axes[i]` of this tensor.

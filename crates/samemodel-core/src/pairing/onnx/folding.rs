@@ -173,6 +173,9 @@ impl<'m> Tracer<'_, 'm> {
         if made.shape() != stored.shape() || stored.dtype.float().is_none() {
             return Ok(false);
         }
+        if stored.quantization.is_some() {
+            return self.agrees(made.clone(), stored);
+        }
         let mut region = Region::whole(made.shape());
         for (axis, length) in region.extent.iter_mut().enumerate().filter(|(axis, _)| *axis != channels) {
             *length = (*length).min(if axis < 2 { SAMPLED } else { 1 });

@@ -10,6 +10,8 @@ mod hints;
 mod layout;
 mod likeness;
 mod liveness;
+mod quantized;
+mod quantized_nodes;
 mod recurrent;
 mod tracer;
 mod wiring;
@@ -28,6 +30,7 @@ use crate::report::{Finding, Step, Verdict};
 use crate::{glob, names};
 use directory::Directory;
 use likeness::Likeness;
+pub use quantized::decode as decode_quantized;
 use tracer::Tracer;
 use wiring::Wiring;
 
@@ -71,6 +74,7 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
 }
 
 fn trace(mut tracer: Tracer) -> Result<()> {
+    tracer.recall_float_names();
     tracer.follow_recurrent()?;
     // First the BatchNorms that are still nodes, so that only the folded ones are left.
     tracer.follow_hints(|site| !folding::may_be_folded(site))?;

@@ -205,6 +205,7 @@ fn narrowing(stored: Dtype, to: Dtype) -> Option<Dtype> {
 
 /// Such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`. PyTorch never makes up one like `scale1`.
 pub fn is_made_up(name: &str, is_from_torch: bool) -> bool {
+    let name = super::quantized::float_name(name);
     let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
     let is_numbered = stem != name && (!is_from_torch || stem.is_empty() || stem.ends_with('_'));
     name.contains([':', '/']) || !name.contains('.') && is_numbered

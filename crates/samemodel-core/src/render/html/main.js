@@ -49,6 +49,8 @@ function showComparison(entries, nodes) {
       { title: "Status", key: rankOf, cell: drawStatus },
       wordsColumn("Cause", (entry) => entry.cause, (entry) => entry.passes_with && `passes with ${entry.passes_with}`),
       { ...wordsColumn("Steps", (entry) => entry.via.join(", ")), kind: "steps" },
+      { title: "Type", key: (entry) => entry.quantized?.type, cell: (entry) => entry.quantized?.type },
+      numberColumn("Signal to noise", ratioOf, formatRatio),
       { ...numberColumn("Mismatched", (entry) => entry.stats?.mismatched), cell: drawMismatched },
       numberColumn("Max abs", (entry) => entry.stats?.max_abs),
       numberColumn("Mean abs", (entry) => entry.stats?.mean_abs),
@@ -57,11 +59,13 @@ function showComparison(entries, nodes) {
     ],
     sortedBy: "Status",
     groupOf: (entry) => entry.status,
-    textOf: (entry) => [entry.export, entry.sources ?? entry.source, entry.status, entry.cause, entry.via].join(" "),
+    textOf: (entry) =>
+      [entry.export, entry.sources ?? entry.source, entry.status, entry.cause, entry.via, entry.quantized?.type].join(" "),
   });
 
   const layout = arrange(entries);
   const depths = nodes.length > 0 ? depthsOfNodes(nodes) : depthsOf(entries, layout);
+  const noise = noiseSteps(entries, depths);
   const hasErrors = [...entries, ...nodes].some((entry) => errorOf(entry, METRICS[0]) > 0);
   const chooser = fill(select("#metric"), {}, METRICS.map(({ label }) => html("option", {}, label)));
   chooser.parentElement.hidden = !hasErrors;
@@ -69,6 +73,7 @@ function showComparison(entries, nodes) {
   const draw = () => {
     const metric = METRICS[chooser.selectedIndex];
     drawMap(entries, layout, metric, onPick);
+    if (noise.length > 0) drawNoise(noise, depths.order, onPick);
     // The table lists outputs, so a node has no row to go to.
     if (hasErrors && depths.steps.length > 1) drawPlot(depths, metric, nodes.length > 0 ? () => {} : onPick);
   };
@@ -76,7 +81,7 @@ function showComparison(entries, nodes) {
   onEachWidth(draw);
 }
 
-/** Draws now, and again when the width changes: both figures fit their detail to the room that they have. */
+/** Draws now, and again when the width changes: the figures fit their detail to the room that they have. */
 function onEachWidth(draw) {
   const main = select("main");
   let width = main.clientWidth;

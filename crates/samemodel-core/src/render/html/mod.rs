@@ -21,6 +21,7 @@ const SCRIPT: &str = concat!(
     include_str!("entries.js"),
     include_str!("map.js"),
     include_str!("plot.js"),
+    include_str!("noise.js"),
     include_str!("table.js"),
     include_str!("main.js"),
 );

@@ -37,45 +37,53 @@ function errorAxis(errors) {
 
 const shorten = (label) => (label.length > 16 ? `…${label.slice(-15)}` : label);
 
-function drawPlot(depths, metric, onPick) {
-  const section = select("#plot");
-  section.hidden = false;
-  const drawing = section.querySelector(".drawing");
-  const width = drawing.clientWidth;
-  const room = width - PLOT.left - PLOT.right;
+/** Spreads steps along an axis that runs to `end`, joining neighbours where they would be too close. */
+function pointsOf(steps, end) {
+  const room = end - PLOT.left - PLOT.right;
+  const runs = runsOf(steps, Math.max(1, Math.floor(room / PLOT.pointPixels)));
+  return runs.map((run, index) => ({
+    x: PLOT.left + ((index + 0.5) / runs.length) * room,
+    first: run[0].label,
+    label: run.length > 1 ? `${run[0].label} to ${run.at(-1).label}` : run[0].label,
+    entries: run.flatMap((step) => step.entries),
+  }));
+}
 
-  const runs = runsOf(depths.steps, Math.max(1, Math.floor(room / PLOT.pointPixels)));
-  const points = runs.map((steps, index) => {
-    const entries = steps.flatMap((step) => step.entries);
-    const label = steps.length > 1 ? `${steps[0].label} to ${steps.at(-1).label}` : steps[0].label;
-    const x = PLOT.left + ((index + 0.5) / runs.length) * room;
-    return { x, first: steps[0].label, label, entries, ...summarise(entries, metric) };
-  });
-  const measured = points.filter((point) => point.error !== undefined);
-  const { heightOf, ticks } = errorAxis(measured.map((point) => point.error));
-
+/** Puts `marks` into a section, over a line for each tick and as many of the points' labels as fit. */
+function showPlot(section, caption, { width, end, points, ticks }, marks) {
   const grid = ticks.flatMap(([label, y]) => [
-    svg("line", { x1: PLOT.left, x2: width - PLOT.right, y1: y, y2: y }),
+    svg("line", { x1: PLOT.left, x2: end - PLOT.right, y1: y, y2: y }),
     svg("text", { x: PLOT.left - 8, y: y + 4, "text-anchor": "end" }, label),
   ]);
   const longest = points.reduce((most, point) => Math.max(most, shorten(point.first).length), 0);
   const labelPixels = longest * 7 + 16;
-  const labels = runsOf(points, Math.max(1, Math.floor(room / labelPixels)))
+  const labels = runsOf(points, Math.max(1, Math.floor((end - PLOT.left - PLOT.right) / labelPixels)))
     .filter(([{ x }]) => x + labelPixels / 2 - 8 <= width)
     .map(([{ x, first }]) => svg("text", { x, y: PLOT.height - 6, "text-anchor": "middle" }, shorten(first)));
+  section.querySelector("p").textContent = caption;
+  const frame = { width, height: PLOT.height, role: "img", "aria-label": caption };
+  section.querySelector(".drawing").replaceChildren(svg("svg", frame, grid, labels, marks));
+}
+
+function drawPlot(depths, metric, onPick) {
+  const section = select("#plot");
+  section.hidden = false;
+  const width = section.querySelector(".drawing").clientWidth;
+  const points = pointsOf(depths.steps, width).map((point) => ({ ...point, ...summarise(point.entries, metric) }));
+  const measured = points.filter((point) => point.error !== undefined);
+  const { heightOf, ticks } = errorAxis(measured.map((point) => point.error));
+
   const strokes = points.map(({ x, error }, index) =>
     error === undefined ? "" : `${points[index - 1]?.error === undefined ? "M" : "L"}${x},${heightOf(error)}`,
   );
   const line = svg("path", { d: strokes.join("") });
   const dots = measured.map(({ x, label, entries, status, error }) => {
     const onclick = () => onPick(label, entries);
-    const attributes = { cx: x, cy: heightOf(error), r: runs.length > 60 ? 2.5 : 4, class: STATUSES[status].tone, onclick };
+    const attributes = { cx: x, cy: heightOf(error), r: points.length > 60 ? 2.5 : 4, class: STATUSES[status].tone, onclick };
     return svg("circle", attributes, svg("title", {}, `${label}: ${formatError(error)}`));
   });
 
   const gaps = measured.length < points.length ? " Where there is no point, no error was measured." : "";
   const caption = `The ${metric.label} error of the worst tensor, ${depths.order}. A filled point holds one that fails.${gaps}`;
-  section.querySelector("p").textContent = caption;
-  const frame = { width, height: PLOT.height, role: "img", "aria-label": caption };
-  drawing.replaceChildren(svg("svg", frame, grid, labels, line, dots));
+  showPlot(section, caption, { width, end: width, points, ticks }, [line, ...dots]);
 }

@@ -1,0 +1,84 @@
+//! Quantised tensors in words: their figures, what may have gone wrong with them, and the limit of a pass.
+
+use itertools::Itertools;
+
+use super::outcome::Outcome;
+use super::suspect::{Hypothesis, estimate};
+use crate::bytes::Memory;
+use crate::measure::{Claim, Difference, Excess, Tolerance};
+use crate::model::{Dims, Dtype, Groups, Quantization, Scaled, Tensor};
+use crate::names::counted;
+use crate::report::{Cause, Entry, Finding, Quantized, Status};
+
+pub const FLAG: &str = "--allow-quantized";
+
+/// A factor must stand clear of doing nothing by this share of the noise that is left beside it.
+const SIGNIFICANT_NOISE: f64 = 0.25;
+
+pub fn figures(actual: &Tensor, difference: &Difference) -> Option<Box<Quantized>> {
+    let is_summed = !difference.is_partial && difference.values_differ && difference.max_absolute.is_finite();
+    let decibels = -20.0 * difference.sums.relative_error().log10();
+    Some(Box::new(Quantized {
+        kind: actual.quantization.as_ref()?.name(),
+        snr_db: (is_summed && decibels.is_finite()).then_some(decibels),
+        scales: actual.scaling().map(|scaling| scaling.companions.clone()).unwrap_or_default(),
+    }))
+}
+
+/// Names the causes that the comparison itself has already proved.
+pub fn blame(outcome: &mut Outcome, quantization: &Quantization, difference: &Difference) -> bool {
+    let kind = quantization.name();
+    match difference.excess {
+        None if difference.unexplained.count == 0 => {
+            outcome.blame(Cause::Quantized, format!("quantised to {kind}"));
+            outcome.entry.passes_with = Some(FLAG.to_owned());
+        }
+        Some(Excess::CoarseScales(count)) => {
+            outcome.remark = format!(
+                "{} far coarser than the source's values call for, so {kind} keeps much less of them than it can",
+                if count == 1 { "a scale is".to_owned() } else { format!("{count} scales are") },
+            );
+        }
+        _ => return false,
+    }
+    true
+}
+
+/// The source times one constant, then honestly quantised.
+pub fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Option<Hypothesis> {
+    let factor = difference.sums.product / difference.sums.expected_squared;
+    let noise = (1.0 - difference.sums.cosine().powi(2)).sqrt();
+    if actual.quantization.is_none() || (factor - 1.0).abs() <= SIGNIFICANT_NOISE * noise {
+        return None;
+    }
+    let bytes = Memory::blob("a factor", factor.to_le_bytes().to_vec());
+    let scales = Tensor::contiguous("a factor", Dtype::F64, Dims::new(), bytes, 0).ok()?;
+    let scaled = Scaled { codes: expected.clone(), scales, zeros: None, groups: Groups::along(expected.shape(), None) };
+    Some(Hypothesis {
+        cause: Some(Cause::Scaled),
+        remark: format!("about the source times {}", estimate((factor * 1e3).round() / 1e3)),
+        claim: Claim::agrees(scaled.into_tensor()?, actual.clone(), Tolerance::UP_TO_A_CAST),
+    })
+}
+
+/// What to do about quantised tensors that fail, and what a pass of the others is worth.
+pub fn describe<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Finding> {
+    let quantized = entries.filter(|entry| entry.quantized.is_some()).collect_vec();
+    let honest = quantized.iter().filter(|entry| entry.cause == Some(Cause::Quantized)).count();
+    let advice = (honest > 0).then(|| {
+        let tensors = counted(honest, "tensor");
+        let message = format!("If quantisation was meant, {FLAG} passes the {tensors} within the bounds of the type.");
+        Finding::note("advice", message)
+    });
+    let passed = quantized.iter().filter(|entry| entry.status == Status::Close);
+    let ratios = passed.filter_map(|entry| Some((entry.quantized.as_ref()?.snr_db?, entry.name())));
+    let limit = ratios.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(decibels, name)| {
+        let share = 100.0 * 10f64.powf(-decibels / 20.0);
+        let message = format!(
+            "A change below a type's own noise cannot be seen in a quantised tensor, so light fine-tuning may pass. \
+             The noise is largest in {name}: {share:.1}% of its norm ({decibels:.1} dB)."
+        );
+        Finding::note("quantization-limit", message)
+    });
+    advice.into_iter().chain(limit).collect()
+}
