@@ -49,6 +49,7 @@ class CompareOptions(PrOptions, Pairing, total=False):
     rename: Renames | None
     write_rules: Location | None
     export_key: str | None
+    allow_quantized: bool
     adapter: Location | None
     all_files: bool
     weights_only: bool

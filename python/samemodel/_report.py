@@ -47,6 +47,7 @@ class Entry(_Fields):
     via: list[str]
     cause: str | None
     stats: dict[str, Any] | None
+    quantized: dict[str, Any] | None
 
 
 class Finding(_Fields):

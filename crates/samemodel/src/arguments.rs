@@ -128,6 +128,9 @@ pub struct CompareArguments {
     /// Pass a float of another dtype that is exactly the source rounded to nearest even
     #[arg(long, help_heading = "Values")]
     allow_cast: bool,
+    /// Pass a quantised tensor whose every block is as near the source as its type can be expected to get
+    #[arg(long, help_heading = "Values")]
+    allow_quantized: bool,
     /// Merge this LoRA adapter into the source first
     #[arg(long, value_name = "DIR", help_heading = "Values")]
     adapter: Option<PathBuf>,
@@ -187,6 +190,7 @@ impl CompareArguments {
         options.rtol = self.rtol.unwrap_or_default();
         options.atol = self.atol.unwrap_or_default();
         options.allow_cast = self.allow_cast;
+        options.allow_quantized = self.allow_quantized;
         options.adapter = self.adapter;
         options.ignore = self.ignore;
         options.allow_missing = self.allow_missing;

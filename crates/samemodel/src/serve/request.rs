@@ -27,6 +27,8 @@ pub struct JobRequest {
     #[serde(default)]
     allow_cast: bool,
     #[serde(default)]
+    allow_quantized: bool,
+    #[serde(default)]
     weights_only: bool,
     #[serde(default)]
     ignore: Vec<String>,
@@ -35,7 +37,7 @@ pub struct JobRequest {
 impl JobRequest {
     pub fn into_task(self) -> Result<Task, Refusal> {
         let subject = match (self.command, &self.repository, self.number, &self.source, &self.export) {
-            (Command::Pr, Some(repository), number, None, None) if !self.weights_only => {
+            (Command::Pr, Some(repository), number, None, None) if !self.weights_only && !self.allow_quantized => {
                 pull_request(repository, number)?
             }
             (Command::Pr, ..) => {
@@ -51,6 +53,7 @@ impl JobRequest {
         let mut options = CompareOptions::default();
         (options.rtol, options.atol) = (self.rtol.unwrap_or_default(), self.atol.unwrap_or_default());
         (options.allow_cast, options.weights_only, options.ignore) = (self.allow_cast, self.weights_only, self.ignore);
+        options.allow_quantized = self.allow_quantized;
         if options.rtol < 0.0 || options.atol < 0.0 {
             return Err(Refusal::invalid("A tolerance cannot be negative."));
         }
