@@ -19,6 +19,7 @@ import exports
 import prepare
 from gguf_conversions import gguf_bert, gguf_smollm
 from prepare import GPT2, T5, published
+from quantized import quantized_onnx, quantized_smollm
 
 Report = dict[str, Any]
 # What was looked at, what was found, and what was expected.
@@ -166,6 +167,7 @@ CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
     check.__name__.replace("_", "-"): check
     for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub, parity)
 } | {"gguf-smollm": gguf_smollm, "gguf-bert": gguf_bert}
+CHECKS |= {"quantized-smollm": quantized_smollm, "quantized-onnx": quantized_onnx}
 
 
 def main() -> int:
