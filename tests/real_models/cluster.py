@@ -39,8 +39,9 @@ FAULTS = {EMBEDDING: "few-elements", SCALED: "scaled", ZEROED: "zeroed"} | dict.
 
 def write_models(folder: Path) -> None:
     """Files are kept small, because moto reads the whole of an object to send any range of it."""
-    import distributed
     import torch
+
+    import distributed
 
     torch.set_num_threads(1)  # The ranks are forked.
     model = prepare.load(MODEL)

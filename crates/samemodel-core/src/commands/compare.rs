@@ -42,8 +42,14 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         if let Some(part) = part {
             return part::compare(part, &comparer, [&source, &export], report);
         }
-        comparer.weights(&source, &export, report)?;
-        comparer.settings(&source, &export, report)?;
+        // A large tokenizer is a fifth of a second's work for one thread.
+        let mut of_settings = Report::open("compare");
+        let (weights, settings) = rayon::join(
+            || comparer.weights(&source, &export, report),
+            || comparer.settings(&source, &export, &mut of_settings),
+        );
+        report.findings.extend(weights.map(|()| of_settings.findings)?);
+        settings?;
         round_off(report, options.write_rules.as_deref(), || comparer.rules.to_toml())
     })
 }

@@ -17,7 +17,7 @@ use super::{Blob, Provenance, Version};
 use crate::fault::Result;
 
 /// Set by memory, not by cores: each may hold a task's worth of bytes.
-const THREADS: usize = 8;
+const THREADS: usize = 7;
 
 /// One file behind some protocol, which does its own retrying.
 pub trait Source: Send + Sync {
