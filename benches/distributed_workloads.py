@@ -9,12 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.multiprocessing.spawn import start_processes
 
 from workloads import LAYER, State, noise
 
@@ -30,14 +30,14 @@ def save_rank(rank: int, rendezvous: str, folders: list[Path], layer: State, cou
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     for folder in folders:
-        own = {
+        own: State = {
             part: distribute_tensor(value, mesh, [Shard(min(AXES[folder.name], value.ndim - 1))], src_data_rank=None)
             for part, value in layer.items()
         }
         # A shard that views the whole tensor would be copied once for each layer.
         own = {part: value.clone() for part, value in own.items()}
         model = {name: value for number in range(count) for name, value in numbered(own, number).items()}
-        dcp.save({"model": model, "step": 1}, checkpoint_id=folder)
+        save({"model": model, "step": 1}, checkpoint_id=folder)
     dist.destroy_process_group()
 
 
@@ -49,7 +49,7 @@ def main(folder: Path, gibibytes: float, forms: list[str]) -> None:
         save_file(numbered(layer, number), folder / f"export/model-{number + 1:05}-of-{count:05}.safetensors")
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (f"{scratch}/meet", [folder / form for form in forms], layer, count)
-        torch.multiprocessing.start_processes(save_rank, arguments, RANKS, start_method="fork")
+        start_processes(save_rank, arguments, RANKS, start_method="fork")
 
 
 if __name__ == "__main__":
