@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _arrays, _native, _options, _transformers
 from ._extras import is_module
 from ._options import Location
-from ._state import State
+from ._state import State, state_dict
 
 if TYPE_CHECKING:
     import torch
@@ -109,5 +110,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if is_module(value):
-            return OrderedDict, (), None, None, iter(value.state_dict(keep_vars=True).items())
+            return OrderedDict, (), None, None, iter(state_dict(value).items())
+        if isinstance(value, defaultdict | MappingProxyType):  # Pickle refuses a proxy, and a factory that is a lambda.
+            return OrderedDict, (), None, None, iter(value.items())
         return NotImplemented

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from . import _arrays
 from ._extras import is_module
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class State:
     incidental: set[str] = field(default_factory=set)
     #: Dotted paths that the export may lack.
     dispensable: set[str] = field(default_factory=set)
+    #: Whether `allow_missing_frozen` has been applied.
+    heeds_frozen: bool = False
     #: Each module, with the prefix of its paths and its state dict.
     _modules: list[tuple[str, torch.nn.Module, dict[str, Any]]] = field(default_factory=list)
 
@@ -33,30 +36,44 @@ class State:
     def allow_missing_frozen(self) -> None:
         if not self._modules:
             raise TypeError("allow_missing_frozen needs an nn.Module, since a state dict does not say what is frozen.")
+        self.heeds_frozen = True
         for prefix, module, values in self._modules:
+            # Every trainable weight is owed, also one that the module's own `state_dict` filters out.
+            self.incidental -= {prefix + name for name, it in module.named_parameters() if it.requires_grad}
             self.dispensable.update(prefix + name for name in _frozen(module, values))
 
     def _unfold(self, value: Any, prefix: str, ancestors: tuple[int, ...]) -> Any:
         """`value` with its modules as dicts. Any other container is left for pickling."""
         if is_module(value):
-            # The parameters themselves, so that a tie shows even on a device that has no addresses.
-            values = dict(value.state_dict(keep_vars=True))
+            values = state_dict(value)
             self._modules.append((prefix, value, values))
-            caches = dict(_caches(value, values))
-            self.incidental.update(prefix + name for name in caches)
-            values.update(caches)
+            unsaved = _unsaved(value, values)
+            self.incidental.update(prefix + name for name in unsaved)
+            values.update(unsaved)
             return values
         if type(value) is dict and id(value) not in ancestors and len(ancestors) < 100:
             return {key: self._unfold(it, f"{prefix}{key}.", (*ancestors, id(value))) for key, it in value.items()}
         return value
 
 
-def _caches(module: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The buffers that no state dict holds. An older checkpoint may still have them."""
-    saved = {id(value) for value in state.values()}
-    for name, buffer in module.named_buffers(remove_duplicate=False):
-        if name not in state and id(buffer) not in saved:
-            yield name, buffer
+def state_dict(module: torch.nn.Module) -> dict[str, Any]:
+    """With the parameters themselves, so that a tie shows even on a device that has no addresses."""
+    try:
+        return dict(module.state_dict(keep_vars=True))
+    except TypeError:  # An override need not take that keyword.
+        return dict(module.state_dict())
+
+
+def _unsaved(module: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The buffers and parameters that the state dict holds under no name. Another checkpoint may still have them."""
+
+    def view(value: object) -> Hashable:
+        return described[0] if (described := _arrays.describe(value)) else id(value)
+
+    tensors = (*module.named_buffers(remove_duplicate=False), *module.named_parameters(remove_duplicate=False))
+    absent = {name: tensor for name, tensor in tensors if name not in state}
+    saved = set(map(view, state.values())) if absent else set()
+    return {name: tensor for name, tensor in absent.items() if view(tensor) not in saved}
 
 
 def _frozen(module: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[str]:

@@ -26,7 +26,7 @@ def form_like(other: str, variant: str | None, model: Any, live: State) -> State
     Each form is the whole model, so a wrong choice can only fail.
     """
     unwrapped = State.of(model)
-    if live.dispensable:
+    if live.heeds_frozen:
         unwrapped.allow_missing_frozen()
     never_saved = set(model._keys_to_ignore_on_save or ())
     for state in unwrapped, live:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import gc
+import types
 import weakref
 from pathlib import Path
 
@@ -158,6 +159,27 @@ def test_only_wholly_frozen_modules_may_be_missing():
     net.encoder[0].bias.requires_grad_(True)
     report = samemodel.compare(net, head, allow_missing_frozen=True)
     assert named(report, "missing") == ["encoder.0.bias", "encoder.0.weight"]
+
+
+def test_a_trainable_weight_that_the_state_dict_filters_out_is_still_owed():
+    class Filtering(Net):
+        def state_dict(self):
+            state = super().state_dict()
+            return {name.replace("head.", "fc."): it for name, it in state.items() if name != "head.bias"}
+
+    net = Filtering()
+    net.encoder.requires_grad_(False)
+    release = cloned(net.state_dict())
+    assert samemodel.compare(net, release)
+    assert named(samemodel.compare(net, release, allow_missing_frozen=True), "missing") == ["head.bias"]
+    assert samemodel.compare(net, release | {"head.bias": net.head.bias}, allow_missing_frozen=True)
+    assert named(samemodel.compare(net, release | {"head.bias": net.head.bias + 1}), "different") == ["head.bias"]
+
+
+def test_dicts_that_pickle_refuses_are_read():
+    weight = torch.ones(2)
+    for inner in collections.defaultdict(lambda: None, weight=weight), types.MappingProxyType({"weight": weight}):
+        assert samemodel.compare({"head": inner}, {"head.weight": weight}).verdict == "identical"
 
 
 def test_a_module_without_parameters_is_not_frozen():
