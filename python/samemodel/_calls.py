@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _options
@@ -20,6 +21,10 @@ Named: TypeAlias = "dict[str, torch.Tensor]"
 
 class CacheName(str):
     """The name of a tensor in a transformers key and value cache, as ONNX exporters spell it."""
+
+
+class Numbered(str):
+    """A name that was made up from a position, which a graph may count from 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Call:
         else:
             raise _options.wrong_type("An input", "a tensor, a tuple of arguments or a dict of keywords", given)
         names = _parameters(module, args, kwargs)
-        positional = [names[at] if at < len(names) else f"input_{at}" for at in range(len(args))]
+        positional = [names[at] if at < len(names) else Numbered(f"input_{at}") for at in range(len(args))]
         ordered = {name: kwargs[name] for name in names if name in kwargs} | kwargs
         call = cls(dict(zip(positional, args, strict=True)), ordered).map(lambda tensor: tensor)
         if not call.tensors():
@@ -59,13 +64,21 @@ class Call:
         """Inputs and outputs are copied, since a module may write to the one and use the other again."""
         copy = self.map(lambda tensor: tensor.detach().clone())
         outputs = named_outputs(module(*copy.args.values(), **copy.kwargs))
-        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in outputs.items()}
+        # An output of a graph cannot have the name of an input.
+        taken, copies = {*self.tensors(), *outputs}, {}
+        for name, tensor in outputs.items():
+            if name in self.tensors():
+                while name in taken:
+                    name += "_out"
+                taken.add(name)
+            copies[name] = tensor.detach().to("cpu", copy=True)
+        return copies
 
 
 def named_outputs(result: object) -> Named:
     """By their keys or fields, or else `output`, or `output_0`, `output_1` and so on."""
     if isinstance(result, list | tuple) and not hasattr(result, "_fields"):
-        result = {f"output_{at}": member for at, member in enumerate(result)}
+        result = {Numbered(f"output_{at}"): member for at, member in enumerate(result)}
     elif _is_array(result):
         result = {"output": result}
     leaves = list(_leaves(result, ""))
@@ -81,13 +94,17 @@ def require_module(module: object) -> None:
         raise _options.wrong_type("module", "an nn.Module", module)
 
 
+def require_values(module: torch.nn.Module) -> None:
+    if absent := [name for name, it in (*module.named_parameters(), *module.named_buffers()) if it.is_meta]:
+        raise ValueError(f"{absent[0]} is on the meta device and has no values. Load the module's weights first.")
+
+
 @contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Afterwards each submodule is in the mode that it had."""
     import torch
 
-    if absent := [name for name, it in (*module.named_parameters(), *module.named_buffers()) if it.is_meta]:
-        raise ValueError(f"{absent[0]} is on the meta device and has no values. Load the module's weights first.")
+    require_values(module)
     modes = {part: part.training for part in module.modules()}
     try:
         module.eval()
@@ -117,7 +134,7 @@ def _is_array(value: object) -> bool:
     return is_instance(value, "torch", "Tensor") or is_instance(value, "numpy", "ndarray")
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _leaves(value: Any, name: str, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
     members: Mapping[Any, Any] = {}
     if _is_array(value):
         yield name, value
@@ -129,8 +146,21 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, list | tuple):
         members = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif id(value) not in ancestors:
+        members = _attributes(value)
     for key, member in members.items():
-        yield from _leaves(member, f"{name}.{key}" if name else str(key))
+        path = f"{name}.{key}" if name else key if isinstance(key, Numbered) else str(key)
+        yield from _leaves(member, path, (*ancestors, id(value)))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Those of an object such as a distribution, whose tensors would otherwise go unchecked and unexported."""
+    # Among torch's own classes are the symbolic numbers of a trace, which lead to all of its state.
+    if callable(value) or isinstance(value, ModuleType) or type(value).__module__ == "torch":
+        return {}
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)  # With slots, there are two dicts.
+    return {key: member for part in parts if isinstance(part, dict) for key, member in part.items()}
 
 
 def _cached(cache: Any) -> Iterator[tuple[str, torch.Tensor]]:

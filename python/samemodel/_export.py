@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -60,31 +61,43 @@ def export_onnx(
     calls = {"example": call, **_seeded.cases(call, dynamic_batch=_options.switch("dynamic_batch", dynamic_batch))}
     if inputs is not None:
         calls |= {str(number): given for number, given in enumerate(_parity.calls_of(module, inputs))}
+    _calls.require_values(module)
 
-    with _parity.staging(destination) as folder, _calls.evaluating(module):
+    with _parity.staging(destination) as folder, ExitStack() as stack:
         loaded = None
         if weights is not None:
             loaded = _loading.load(module, weights, [*pairing, *lenient], options.get("variant"))
+        # Only after loading, since `eval` may derive something from the weights, as when it merges an adapter.
+        stack.enter_context(_calls.evaluating(module))
         [case] = _parity.run_cases(module, [call])
         # One tensor given twice would be traced as one input.
         call = call.map(lambda tensor: tensor.detach().clone())
-        if dynamic_shapes is None and dynamic_batch:
+        if is_any_batch := dynamic_shapes is None and dynamic_batch:
             call = _seeded.for_tracing(call)
             dynamic_shapes = _batch_axes(module, call)
+        outputs = _parity.without_caches(case.outputs)
+        input_names = list(_parity.renamed("input", case.inputs, input_names))
+        output_names = list(_parity.renamed("output", outputs, output_names))
+        if shared := [name for name in input_names if name in output_names]:
+            raise ValueError(f"An input and an output cannot both be named {shared[0]!r}.")
+        known = dict(zip([*case.inputs, *outputs], input_names + output_names, strict=True))
         settings = {
-            "input_names": list(_parity.renamed("input", case.inputs, input_names)),
-            "output_names": list(_parity.renamed("output", _parity.without_caches(case.outputs), output_names)),
+            "input_names": list(map(str, input_names)),
+            "output_names": list(map(str, output_names)),
             "opset_version": opset,
             "dynamic_shapes": dynamic_shapes,
         }
         staged = Path(folder, destination.name)
         # The optimiser may fold a weight into something that cannot be traced back. Without it, none is.
         for optimize in True, False:
-            _write(module, call, staged, optimize=optimize, **settings)
+            limits = _write(module, call, staged, optimize=optimize, **settings)
+            if is_any_batch:
+                # The graph has only the branch that was traced, but takes a batch of any size.
+                calls |= _seeded.batches(call, [limit + 1 for limit in limits if limit <= _seeded.LARGEST_LIMIT])
             steps = _check_weights(module, str(staged), lenient)
             if steps[-1].passed:
                 running = flags("export_onnx", Running, only(Running, options))
-                steps.append(_parity.against_module(module, str(staged), calls, running))
+                steps.append(_parity.against_module(module, str(staged), calls, running, known))
                 break
         report = Report(_native.join(loaded, steps, str(staged), str(destination)))
         if not report or not all(step.passed for step in steps):
@@ -103,9 +116,11 @@ def _batch_axes(module: torch.nn.Module, call: Call) -> Any:
     return shapes.dynamic_shapes(module, tuple(call.args.values()), call.kwargs)
 
 
-def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -> None:
+def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -> list[int]:
+    """Returns the lengths above which the module's code takes another branch than the one that was traced."""
     import onnx_ir
     import torch
+    from onnx_ir.passes.common import NameFixPass
 
     def flatten(_module: object, _args: object, result: object) -> tuple[torch.Tensor, ...]:
         return tuple(_parity.without_caches(_calls.named_outputs(result)).values())
@@ -118,11 +133,15 @@ def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -
     assert program is not None
     if (opset := program.model.opset_imports[""]) != settings["opset_version"]:
         raise ValueError(f"torch.onnx cannot export this module at opset {settings['opset_version']}. Use {opset}.")
+    # The exporter gives an output its name even if a weight or an inner value, such as `embedding`, has it already.
+    NameFixPass()(program.model)
     # torch's own `save` moves the weights out from 1.5 GB on.
     size = sum(it.const_value.nbytes for it in program.model.graph.initializers.values() if it.const_value is not None)
     side_file = _side_file(staged)
     side_file.unlink(missing_ok=True)
     onnx_ir.save(program.model, staged, "protobuf", None if size < SINGLE_FILE_BYTES else side_file.name)
+    ranges = program.exported_program.range_constraints.values() if program.exported_program else ()
+    return sorted(int(it.upper) for it in ranges if it.upper.is_Integer)
 
 
 def _check_weights(module: torch.nn.Module, staged: str, flags: Sequence[str]) -> list[_native.Report]:

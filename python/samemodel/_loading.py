@@ -25,16 +25,23 @@ def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant:
     import torch
 
     refusal = f"The weights do not fit {type(module).__name__}."
-    with _live.lend_pair(weights, module, variant) as (source, target), torch.no_grad():
+    # What was built in inference mode can only be written to in that mode.
+    writing = torch.inference_mode(any(it.is_inference() for it in (*module.parameters(), *module.buffers())))
+    with _live.lend_pair(weights, module, variant) as (source, target), writing, torch.no_grad():
         paired, found = _native.weights_for(["samemodel", "compare", *flags, "--", source.location, target.location])
-        if not paired.passed:
-            raise Error(Report(paired), refusal)
+        if not (report := Report(paired)):
+            raise Error(report, refusal)
+        # `compare` takes the copy that is most like the other side, but a module yet to be loaded is like neither.
+        if any((it.code, it.severity) == ("weight-set", "warning") for it in report.findings):
+            raise Error(report, "There are several copies of the weights. Choose the one to load with source_key.")
         assert target.state is not None
         for weight in found:
             # A cache that the module computes for itself is compared, never replaced.
             tensor = None if weight.name in target.state.incidental else target.state.values.get(weight.name)
             if tensor is not None and tensor.numel() > 0:
                 tensor.copy_(torch.frombuffer(weight.read(), dtype=_dtype(weight.dtype)).view(tensor.shape))
+        # This copies nothing, but runs the code with which a module derives something from newly loaded weights.
+        module.load_state_dict(module.state_dict())
     with _live.lend_pair(weights, module, variant) as (source, target):
         proof = run("compare", flags, source.location, target.location)
     if not proof.passed:

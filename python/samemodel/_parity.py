@@ -80,9 +80,13 @@ def parity(
 
 
 def against_module(
-    module: torch.nn.Module, model: str, calls: Mapping[str, Call], flags: Sequence[str]
+    module: torch.nn.Module,
+    model: str,
+    calls: Mapping[str, Call],
+    flags: Sequence[str],
+    known: Mapping[str, str] | None = None,
 ) -> _native.Report:
-    """`calls` are by the names of their cases."""
+    """`calls` are by the names of their cases. `known` gives the graph's names for the module's."""
     opened, input_names, output_names = _native.graph_names(model)
     if not opened.passed:
         return opened
@@ -90,8 +94,8 @@ def against_module(
     for name, case in zip(calls, run_cases(module, calls.values()), strict=True):
         # A decoder returns its cache by default, and most graphs are exported without it.
         wants_cache = len(output_names) > len(without_caches(case.outputs))
-        outputs = _matched(case.outputs if wants_cache else without_caches(case.outputs), output_names)
-        inputs = _matched(case.inputs, input_names)
+        outputs = _matched(case.outputs if wants_cache else without_caches(case.outputs), output_names, known)
+        inputs = _matched(case.inputs, input_names, known)
         # An exporter drops an input that the graph does not use.
         recording |= _entries(name, Case({key: it for key, it in inputs.items() if key in input_names}, outputs))
     _extras.offer_onnx_runtime()
@@ -148,8 +152,13 @@ def staging(destination: Path) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=".samemodel-", dir=destination.parent)
 
 
-def _matched(tensors: Named, names: Sequence[str]) -> Named:
+def _matched(tensors: Named, names: Sequence[str], known: Mapping[str, str] | None) -> Named:
     """Under the graph's names: equal names first, and then in order. What is left over keeps its own."""
+    if known and tensors.keys() <= known.keys():
+        return {known[name]: tensor for name, tensor in tensors.items()}
+    is_numbered = all(isinstance(name, _calls.Numbered) for name in tensors)
+    if is_numbered and len(tensors) == len(names) and tensors.keys() != set(names):
+        return dict(zip(names, tensors.values(), strict=True))
     free = (name for name in names if name not in tensors)
     return {name if name in names else next(free, name): tensor for name, tensor in tensors.items()}
 

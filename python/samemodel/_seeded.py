@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     import torch
 
 BATCH_SIZES = (1, 2, 5)
+#: A larger batch might not fit in memory.
+LARGEST_LIMIT = 256
 
 
 def batch_size(example: Call) -> int:
@@ -39,15 +42,21 @@ def for_tracing(example: Call) -> Call:
 def cases(example: Call, *, dynamic_batch: bool) -> dict[str, Call]:
     import torch
 
+    if dynamic_batch:
+        return batches(example, BATCH_SIZES)
     generator = torch.Generator().manual_seed(0)
-    if not dynamic_batch:
-        return {f"seed={seed}": example.map(partial(_like, generator=generator)) for seed in range(len(BATCH_SIZES))}
-    size = batch_size(example)
+    return {f"seed={seed}": example.map(partial(_like, generator=generator)) for seed in range(len(BATCH_SIZES))}
+
+
+def batches(example: Call, sizes: Iterable[int]) -> dict[str, Call]:
+    import torch
+
+    generator, size = torch.Generator().manual_seed(0), batch_size(example)
 
     def resized(tensor: torch.Tensor, rows: int) -> torch.Tensor:
         return _like(tensor[torch.arange(rows) % size], generator) if is_batched(tensor, size) else tensor
 
-    return {f"batch={rows}": example.map(partial(resized, rows=rows)) for rows in BATCH_SIZES}
+    return {f"batch={rows}": example.map(partial(resized, rows=rows)) for rows in sizes}
 
 
 def _like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

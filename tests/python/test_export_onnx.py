@@ -91,6 +91,61 @@ def test_loading_may_not_lose_anything(path):
     refusal(tied, path, match="do not fit", weights=untied)
 
 
+class Deriving(nn.Linear):
+    """Works with a product of its weights, which `eval` or a hook on loading computes."""
+
+    def __init__(self, moment):
+        super().__init__(6, 3)
+        self.moment, self.gain = moment, 1.0
+        self.register_load_state_dict_post_hook(lambda module, _: module.derive("load"))
+
+    def derive(self, moment):
+        if moment == self.moment:
+            self.gain, self.moment = self.bias.sum().item(), None
+
+    def train(self, mode=True):
+        if not mode:
+            self.derive("eval")
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+@pytest.mark.parametrize("moment", ["eval", "load"])
+def test_what_a_module_derives_from_its_weights_comes_from_the_loaded_ones(moment, path):
+    weights, expected = nn.Linear(6, 3).state_dict(), Deriving(moment)
+    expected.load_state_dict(weights)
+    samemodel.export_onnx(Deriving(moment), X, path, weights)
+    assert_computes(path, expected)
+
+
+def test_one_of_two_copies_of_the_weights_must_be_chosen(path):
+    checkpoint = {"ema": Net(seed=1).state_dict(), "model": Net(seed=2).state_dict()}
+    refusal(Net(), path, match="source_key", weights=checkpoint)
+    with torch.inference_mode():
+        net = Net()
+    samemodel.export_onnx(net, X, path, checkpoint, source_key="model")
+    assert_computes(path, Net(seed=2))
+
+
+@pytest.mark.parametrize(
+    ("result", "given", "names"),
+    [
+        (lambda it: {"x": it, "linear": it + 1, "head.bias": -it}, None, ["x_out", "linear", "head.bias"]),
+        (lambda it: {"a": it, "b": -it}, ["b", "c"], ["b", "c"]),
+        (
+            lambda it: (torch.distributions.Normal(it, it.exp(), validate_args=False), it.shape[0]),
+            None,
+            ["output_0.loc", "output_0.scale"],
+        ),
+    ],
+)
+def test_each_output_is_exported_under_a_name_of_its_own(result, given, names, path):
+    assert samemodel.export_onnx(Calling(result), X, path, output_names=given)
+    assert [it.name for it in onnxruntime.InferenceSession(path).get_outputs()] == names
+
+
 def test_a_graph_that_computes_something_else_is_refused_within_the_tolerance(path):
     net = Calling(lambda output: output + 1e-3 if torch.compiler.is_exporting() else output)
     assert refusal(net, path).report.counts.different == 4
@@ -100,6 +155,11 @@ def test_a_graph_that_computes_something_else_is_refused_within_the_tolerance(pa
 def test_a_fault_at_another_batch_size_is_found(path):
     net = Calling(lambda output: output.flip(0) if torch.compiler.is_exporting() else output)
     assert named(refusal(net, path).report, "different") == ["batch=2.output.output", "batch=5.output.output"]
+
+
+def test_a_branch_that_only_a_larger_batch_takes_is_found(path):
+    net = Calling(lambda output: output * 2 if output.shape[0] > 8 else output)
+    assert named(refusal(net, path).report, "different") == ["batch=9.output.output"]
 
 
 def test_a_weight_that_changed_too_little_for_parity_is_found(path, monkeypatch):
@@ -150,6 +210,7 @@ def test_a_large_model_gets_a_side_file_and_a_failed_move_restores_the_old_one(p
         ({"rename": "a=b"}, TypeError, "`weights`, which is not given"),
         ({"input_names": ["a", "b"]}, ValueError, "input_names must give one name"),
         ({"output_names": "out"}, TypeError, "output_names must be a list"),
+        ({"output_names": ["x"]}, ValueError, "cannot both be named 'x'"),
         ({"weights": "absent.pt"}, samemodel.Error, "does not exist"),
     ],
 )

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import types
 
 import onnxruntime
 import pytest
@@ -73,6 +74,24 @@ def test_an_output_on_one_side_fails_unless_ignored(pair_onnx):
     assert named(samemodel.parity(more, pair_onnx, [(LEFT, RIGHT)]), "missing") == ["0.output.output_2"]
     assert named(samemodel.parity(fewer, pair_onnx, [(LEFT, RIGHT)]), "extra") == ["0.output.q"]
     assert samemodel.parity(fewer, pair_onnx, [(LEFT, RIGHT)], ignore="q")
+
+
+def test_a_tuple_is_matched_in_order_to_names_that_count_from_one(tmp_path):
+    graph = exported(Pair(), (LEFT, RIGHT), tmp_path / "pair.onnx", output_names=["output_1", "output_2"])
+    assert samemodel.parity(Pair(), graph, [(LEFT, RIGHT)])
+    assert samemodel.parity(Pair(lambda both: both[::-1]), graph, [(LEFT, RIGHT)]).counts.different == 2
+
+
+def test_a_tensor_inside_any_object_is_an_output(net_onnx):
+    class Slotted:
+        __slots__ = ("itself", "loc")
+
+        def __init__(self, loc):
+            self.itself, self.loc = self, loc
+
+    for holder in Slotted, lambda it: types.SimpleNamespace(loc=it, note="text", library=torch):
+        net = Calling(lambda output, holder=holder: (output, holder(output)))
+        assert named(samemodel.parity(net, net_onnx, [X]), "missing") == ["0.output.output_1.loc"]
 
 
 @pytest.mark.parametrize("name", ["cases.safetensors", "cases.pt", "cases.npz"])
