@@ -156,7 +156,7 @@ def steps_left_out():
     write("unnamed.gguf", {names[name]: values for name, values in tensors.items()})
     yield step("compare hf good.gguf --strict", 0, "equivalent", counts={"compared": 5})
     yield step("compare hf/model.safetensors good.gguf", 0, "equivalent", says=["metadata .* was not compared"])
-    for line in ("hf unpermuted.gguf", "unpermuted.gguf hf"):
+    for line in ("hf unpermuted.gguf", "unpermuted.gguf hf", "hf unpermuted-q8.gguf --allow-quantized"):
         yield step(f"compare {line}", 1, "different", counts={"different": 2}, says=["`permute` step was left out"])
     yield step("compare hf unnamed.gguf", 1, "different", counts={"compared": 0})
 

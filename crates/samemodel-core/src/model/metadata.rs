@@ -20,6 +20,8 @@ pub struct Blueprint {
     pub key_heads: Option<u64>,
     /// How many rows of the embedding its tokenizer uses. Worked out only where rows have been dropped.
     pub tokens: Option<u64>,
+    /// It has a head, and says that this is not its embedding.
+    pub is_untied: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -38,7 +38,10 @@ impl Move {
     }
 
     fn apply(self, tensor: &Tensor) -> Made<Tensor> {
-        let misfit = |heads| format!("the rows of {:?} are not {heads} heads of two halves", tensor.shape());
+        let misfit = |heads| match heads {
+            0 => "neither config.json nor attention.head_count gives the number of heads".to_owned(),
+            _ => format!("the rows of {:?} are not {heads} heads of two halves", tensor.shape()),
+        };
         match self {
             Self::Keep => Ok(tensor.clone()),
             Self::Interleave { heads } => tensor.interleaved(heads).ok_or_else(|| misfit(heads)),

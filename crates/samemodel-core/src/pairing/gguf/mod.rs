@@ -95,6 +95,16 @@ impl Conversion<'_> {
             let message = format!("The export has no {EMBEDDING}, and llama.cpp never takes {HEAD} in its place.");
             matcher.findings.push(Finding::different("missing", message));
         }
+        let has_head = self.architecture.modules().values().any(|module| HEAD.strip_suffix(".weight") == Some(module));
+        let is_held = places.contains_key(HEAD) || matcher.slots[self.gguf].iter().any(|it| it.name == HEAD);
+        if self.blueprint.is_untied && has_head && !is_held {
+            let message = format!(
+                "The {} uses its embedding as its head. The {side} has no head either, but its config.json sets \
+                 tie_word_embeddings to false, so a loader gives it a random one. Restore the head, or the tie.",
+                self.gguf
+            );
+            matcher.findings.push(Finding::different("missing", message));
+        }
         // The export may spell out a tie that the source only declares.
         let is_tied = other.head_ties.iter().any(|flag| flag.tied)
             || other.declared_ties.iter().any(|tie| ties::is_head(&tie.dropped) || ties::is_embedding(&tie.dropped));

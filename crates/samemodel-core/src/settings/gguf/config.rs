@@ -91,6 +91,15 @@ impl Config {
         self.find(&[name]).is_some_and(|fact| *fact.value() == flag)
     }
 
+    /// A class without a head, such as an embedding model's, may say the same and mean nothing by it.
+    pub fn is_untied(&self) -> bool {
+        let has_head =
+            |class: &Value| class.as_str().is_some_and(|it| it.contains("CausalLM") || it.contains("LMHead"));
+        let classes = self.0.fields.get("architectures").and_then(Value::as_array);
+        self.find(&["tie_word_embeddings"]).is_some_and(|fact| fact.is_stated && *fact.value() == false)
+            && classes.is_none_or(|classes| classes.iter().any(has_head))
+    }
+
     /// A sliding window that is shorter than the context.
     fn window(&self) -> Option<Fact> {
         let is_short = |window: &Fact| window.value().as_u64() < self.count(CONTEXT);
@@ -136,10 +145,10 @@ impl Config {
             || self.is("use_bidirectional_attention", true)
             || self.is("is_causal", false);
         add("attention.causal", Some(Fact::new(FILE, "is_causal", !is_bidirectional, false)));
+        let unused = self.find(&["sliding_window"]).map(|stated| stated.or([0]));
+        add("attention.sliding_window", self.window().or(unused));
         if let Some(period) = architecture.window_period {
-            let unused =
-                self.find(&["sliding_window"]).map(|stated| stated.or([0])).or(assumed("sliding_window", Some(0)));
-            add("attention.sliding_window", self.window().or(unused));
+            add("attention.sliding_window", assumed("sliding_window", Some(0)));
             add("attention.sliding_window_pattern", self.window_pattern().filter(|_| period > 1));
         }
         Ok(facts)

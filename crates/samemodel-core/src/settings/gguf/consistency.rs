@@ -14,16 +14,24 @@ use crate::report::Finding;
 pub fn check(model: &Model) -> Vec<Finding> {
     let Some(metadata) = model.metadata.as_deref() else { return Vec::new() };
     let mut problems = of_lists(metadata);
+    let mut unloadable = None;
     if Architecture::of(metadata).is_some()
         && metadata.get("general.type").and_then(Datum::text).is_none_or(|it| it == "model")
     {
         problems.extend(of_layers(model, metadata).into_iter().chain(of_shapes(model, metadata)));
+        let lacks_embedding = model.tensors().all(|(name, _)| name != EMBEDDING);
+        let keys = metadata::unstated_sizes(metadata);
+        // Without any sizes it is only a container of tensors, and claims to be no whole model.
+        let is_container = keys.iter().any(|key| key.ends_with(".block_count"));
+        problems.extend((lacks_embedding && !is_container).then(|| format!("it lacks {EMBEDDING}")));
+        unloadable = (!keys.is_empty()).then(|| format!("it has no {}, which llama.cpp needs", keys.join(", ")));
     }
     let file = &metadata.file;
     let broken = |problem| Finding::broken("gguf-metadata", format!("{file}: {problem}. Convert the model again."));
     let unnamed = metadata.architecture().is_none().then(|| format!("it has no {ARCHITECTURE}, which llama.cpp needs"));
     let doubts = unnamed
         .into_iter()
+        .chain(unloadable)
         .chain(stray_ids(metadata))
         .chain(super::pre_tokenizer_problem(metadata).map(|(_, problem)| problem));
     let warning = |problem| Finding::warning("gguf-metadata", format!("{file}: {problem}."));
@@ -106,5 +114,5 @@ fn of_shapes(model: &Model, metadata: &Metadata) -> Vec<String> {
         (*shape.iter().rev().nth(axis).unwrap_or(&1) != size)
             .then(|| format!("{name} is {shape:?}, but {what} is {size}"))
     });
-    misfits.chain(tensor(EMBEDDING).is_none().then(|| format!("it lacks {EMBEDDING}"))).collect()
+    misfits.collect()
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::facts::{Fact, Facts};
-use super::vocabulary::LISTS;
+use super::vocabulary::{LISTS, TOKENS};
 use crate::formats::gguf::Architecture;
 use crate::model::{Datum, Metadata, Number, Plain};
 
@@ -49,6 +49,14 @@ pub fn facts(metadata: &Metadata) -> Facts {
     }
     reading.assume_tokenizer();
     reading.facts
+}
+
+/// The keys that every architecture needs, and that the file lacks.
+pub fn unstated_sizes(metadata: &Metadata) -> Vec<String> {
+    let name = metadata.architecture().unwrap_or_default();
+    // An architecture has one of the two epsilons.
+    let sizes = REQUIRED.iter().filter(|key| !key.ends_with("epsilon"));
+    sizes.map(|key| format!("{name}.{key}")).filter(|key| metadata.get(key).is_none()).collect()
 }
 
 struct Reading<'a> {
@@ -132,6 +140,9 @@ impl Reading<'_> {
     }
 
     fn assume_tokenizer(&mut self) {
+        if self.metadata.get(TOKENS).is_some() {
+            self.assume(KIND, Value::Null);
+        }
         let adds_bos = ADDING_BOS.iter().any(|name| self.get(PRE_TOKENIZER) == *name);
         let defaults = match self.get(KIND).as_str() {
             Some("llama") => json!({

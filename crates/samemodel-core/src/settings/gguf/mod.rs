@@ -44,7 +44,8 @@ pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     let tokenizer = if is_trimmed { Tokenizer::read(&package, Some(&config))? } else { None };
     let heads = config.count(config::HEADS);
     let key_heads = config.count(&["num_key_value_heads"]).or(heads);
-    model.blueprint = Some(Blueprint { heads, key_heads, tokens: tokenizer.and_then(|it| it.size()) });
+    model.blueprint =
+        Some(Blueprint { heads, key_heads, tokens: tokenizer.and_then(|it| it.size()), is_untied: config.is_untied() });
     for item in Rope::of(&config).map(|rope| rope.tensors()).transpose()?.into_iter().flatten() {
         if model.items.iter().all(|other| other.name != item.name) {
             model.items.push(item);
@@ -115,6 +116,11 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
         let lost = facts.iter().filter(|(key, _)| key.ends_with("_token_id") && !gguf.facts.contains_key(*key));
         lost.for_each(|(_, fact)| facts::unmatched(&mut comparison, 0, fact, Severity::Warning));
     }
+    let vocabulary = tokenizer.as_ref().map(Tokenizer::vocabulary);
+    if let Some(vocabulary) = &vocabulary {
+        let own = gguf.facts.iter().filter(|(key, _)| key.ends_with("_token_id") && !facts.contains_key(*key));
+        own.for_each(|(key, fact)| vocabulary.check_role(&mut comparison, key, fact));
+    }
     // Only SentencePiece heeds it.
     if gguf.facts.get(KIND).is_none_or(|kind| kind.value() != "llama") {
         gguf.facts.remove("tokenizer.ggml.add_space_prefix");
@@ -123,7 +129,6 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
         template::read(&package)?.0.into_iter().next().unwrap_or((super::tokenizer::CONFIG, Templates::new()));
     let templates =
         templates.into_iter().map(|(name, text)| (name.replace(|it: char| !it.is_ascii_alphanumeric(), "_"), text));
-    let vocabulary = tokenizer.as_ref().map(Tokenizer::vocabulary);
     let other = Side { facts, vocabulary, templates: templates.collect(), templates_file: file };
     compare_sides(&mut comparison, if is_source { [&gguf, &other] } else { [&other, &gguf] });
     report_pre_tokenizer(&mut comparison, metadata, if is_source { Severity::Warning } else { Severity::Error });

@@ -81,6 +81,13 @@ impl<'a> Tokenizer<'a> {
             let types = if is_reached_otherwise { Types::WHOLE.or(Types::NORMAL) } else { Types::WHOLE };
             tokens.insert(id, Token { text: text.into(), types, score: None, is_spare: false });
         }
+        // A loader adds these, whether or not they are listed as added.
+        for name in ROLES.iter().flat_map(|(_, names)| *names) {
+            let id = self.options.fields.get(*name).and_then(|token| self.id_of(token.as_str()?));
+            if let Some(token) = id.and_then(|id| tokens.get_mut(&id)) {
+                token.types = token.types.or(Types::WHOLE);
+            }
+        }
         if self.is_word_piece() {
             for token in tokens.values_mut().filter(|token| token.types != Types::WHOLE) {
                 token.text =
@@ -210,14 +217,14 @@ impl<'a> Tokenizer<'a> {
         })
     }
 
-    /// Versions of transformers differ in whether the option or the post-processor wins.
+    /// Versions of transformers differ in whether the option or the post-processor wins, where there are both.
     fn adds(&self, role: &str, is_added: bool) -> Option<Fact> {
         let key = format!("add_{role}_token");
         let stated = self.options.fields.get(&key).and_then(Value::as_bool);
         match (&self.stored.pipeline, stated) {
+            (_, Some(flag)) if self.steps("post_processor").is_empty() => Some(Fact::new(CONFIG, key, flag, true)),
             (Some(_), _) => Some(Fact::new(WHOLE, key, is_added, is_added || stated.is_some()).or(stated)),
-            (None, Some(flag)) => Some(Fact::new(CONFIG, key, flag, true)),
-            (None, None) => Some(Fact::new(CONFIG, &key, self.options.effective(&[&key])?, false).minor()),
+            (None, _) => Some(Fact::new(CONFIG, &key, self.options.effective(&[&key])?, false).minor()),
         }
     }
 

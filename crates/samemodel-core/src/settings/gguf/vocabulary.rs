@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use itertools::{EitherOrBoth, Itertools};
 use serde_json::Value;
 
+use super::facts::Fact;
 use crate::model::{Datum, Metadata, Plain};
 use crate::report::Severity;
 use crate::settings::comparison::{Comparison, SIDES};
@@ -92,6 +93,18 @@ impl<'a> Vocabulary<'a> {
             merges: merges.map(|merges| merges.iter().map(text_of).collect()),
             appended: Vec::new(),
         })
+    }
+
+    /// Reports a special token that only the GGUF file names, if here it is an ordinary one.
+    pub fn check_role(&self, comparison: &mut Comparison, key: &str, id: &Fact) {
+        let token = id.value().as_u64().filter(|_| id.is_stated).and_then(|id| self.tokens.get(&id));
+        if let Some(token) = token.filter(|token| !token.types.meets(Types::WHOLE)) {
+            let stops = ["eos", "eot", "eom"].iter().any(|role| key == format!("tokenizer.ggml.{role}_token_id"));
+            let severity = if stops { Severity::Error } else { Severity::Warning };
+            let text = value::show(&(*token.text).into());
+            let problem = format!("{key} is {}, but that is the ordinary token {text}", id.value());
+            comparison.report(severity, [self.file, &id.file], &id.path(), &problem);
+        }
     }
 }
 
