@@ -49,7 +49,7 @@ def encoder():
 def quantize_static(path, new_path, example, **options):
     feeds = iter([{"x": example.numpy()}])
     reader = types.SimpleNamespace(get_next=lambda: next(feeds, None))
-    quantization.quantize_static(path, new_path, reader, quant_format=quantization.QuantFormat.QDQ, **options)
+    quantization.quantize_static(path, new_path, reader, **options)
 
 
 @case
@@ -129,6 +129,36 @@ def onnx_convolutions():
         yield faulty(path, "stale.pt")
 
 
+@case
+def onnx_operators():
+    """In the QOperator format each node takes its scales, and a bias has none of its own."""
+    layers = {"conv": nn.Conv2d(3, 4, 3), "fc1": nn.Linear(4, 4), "fc2": nn.Linear(4, 4), "head": nn.Linear(16, 16)}
+
+    def compute(m, x):
+        x = nn.functional.max_pool2d(m.conv(x).relu(), 2).reshape(1, 4, 4)
+        return m.head(m.fc2(m.fc1(x).sigmoid()).tanh().flatten(1))
+
+    model, example = Model(compute, **layers), torch.randn(1, 3, 6, 6)
+    export(model, example, "traced.onnx")
+    operators = {"quant_format": quantization.QuantFormat.QOperator}
+    for name, per_channel in {"plain.onnx": False, "channels.onnx": True}.items():
+        quantize_static("traced.onnx", name, example, per_channel=per_channel, **operators)
+        yield close(name, counts={"close": 8, "extra": 0}, says=["quantises values as it runs"])
+        yield close(name, "traced.onnx")
+    yield step("compare a.pt plain.onnx", 1, "different", entries={"head.weight": differs("quantized")})
+    faults = {
+        "conv.weight_quantized": wiped_row,
+        "conv.bias_quantized": lambda codes: codes + 2,
+        "head.weight_quantized": np.transpose,
+        "head.weight_scale": lambda scales: scales * 1.05,
+    }
+    for name, change in faults.items():
+        entries = {name.rpartition("_")[0]: {"status": "different"}}
+        yield faulty(edited("channels.onnx", f"{name}.onnx", with_initializer(name, change)), entries=entries)
+    quantize_static(edited("traced.onnx", "crossed.onnx", crossed("MatMul")), "crossed.onnx", example, **operators)
+    yield faulty("crossed.onnx", counts={"different": 2})
+
+
 def in_fp8(weight, block, scale_dtype=torch.float32):
     """The codes, and the scale of each block."""
     peaks = nn.functional.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
@@ -177,6 +207,20 @@ def fp8():
     yield step(f"compare a.safetensors uncalibrated.safetensors {FLAG}", 1, "broken", says=["tensor.input_scale"])
     save_st(state | {"blocks.weight_scale_inv": state["blocks.weight_scale_inv"].flip(0)}, "flipped.safetensors")
     yield faulty("flipped.safetensors", "a.safetensors", counts={"different": 1})
+
+
+@case
+def fp8_spellings():
+    """A scale may be named after its layer."""
+    weight = torch.randn(6, 8)
+    save_st({"fc.weight": weight}, "a.safetensors")
+    codes, scale, _ = in_fp8(weight, (6, 8))
+    for name, of_input in {"scale_weight": "scale_input", "scale": "activation_scale"}.items():
+        state = {"fc.weight": codes, f"fc.{name}": scale, f"fc.{of_input}": torch.tensor(0.1)}
+        save_st(state, f"{name}.safetensors")
+        yield close(f"{name}.safetensors", "a.safetensors", counts={"compared": 1, "extra": 0})
+    save_st(state | {"fc.scale": scale * 2}, "doubled.safetensors")
+    yield faulty("doubled.safetensors", "a.safetensors", entries={"fc.weight": differs("scaled")})
 
 
 @case

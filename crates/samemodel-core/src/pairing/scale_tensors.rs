@@ -7,9 +7,12 @@ use crate::model::{Dtype, Groups, Item, Model, Scaled, Tensor, Value, squeezed};
 
 /// What follows a weight's name in that of its scale. Both multiply: `_inv` undoes what was done to quantise.
 const SCALES: [&str; 2] = ["_scale", "_scale_inv"];
+/// Or what stands in the place of `weight`, as ComfyUI and DeepSeek write it.
+const LAYER_SCALES: [&str; 2] = ["scale_weight", "scale"];
 const ZEROS: &str = "_zero_point";
 /// Beside a weight, the scales of what goes into its layer and comes out.
-const ACTIVATION_SCALES: [&str; 4] = ["input_scale", "output_scale", "k_scale", "v_scale"];
+const ACTIVATION_SCALES: [&str; 6] =
+    ["input_scale", "activation_scale", "scale_input", "output_scale", "k_scale", "v_scale"];
 const USUAL_BLOCK: u64 = 128;
 
 /// `None` if no weight has a scale that fits it.
@@ -42,8 +45,9 @@ fn holds_codes(tensor: &Tensor) -> bool {
 /// The values of `item`, and the activation scales of its layer.
 fn weight<'m>(item: &Item, by_name: &HashMap<&str, &'m Item>) -> Option<(Tensor, Vec<&'m Item>)> {
     let find = |stem: &str, ending: &str| by_name.get(&*format!("{stem}{ending}")).copied();
-    let scales = SCALES.iter().find_map(|ending| find(&item.name, ending))?;
     let (zeros, module) = (find(&item.name, ZEROS), item.name.strip_suffix("weight"));
+    let scales = SCALES.iter().find_map(|ending| find(&item.name, ending));
+    let scales = scales.or_else(|| LAYER_SCALES.iter().find_map(|key| find(module?, key)))?;
     // A quantised cache has its scales in the attention module, beside the projections that fill it.
     let of_cache = |module: &str| find(module.strip_suffix("_proj.").filter(|it| it.ends_with(['k', 'v']))?, "_scale");
     let of_layer = ACTIVATION_SCALES.iter().filter_map(|key| find(module?, key));

@@ -12,6 +12,7 @@ mod likeness;
 mod liveness;
 mod quantized;
 mod quantized_nodes;
+mod quantized_operators;
 mod recurrent;
 mod tracer;
 mod wiring;

@@ -38,7 +38,7 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     let mut weights = HashMap::default();
     for (codes, readings) in readings {
         // A weight that is read with two scales has no one value.
-        if readings.iter().map(|it| (it.scale, it.zero, it.axis, it.block)).all_equal() {
+        if readings.iter().map(|it| (it.scale, it.factor, it.zero, it.axis, it.block)).all_equal() {
             weights.extend(weight(readings[0], &constants, meter)?.map(|tensor| (codes, tensor)));
         }
     }
@@ -64,7 +64,7 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
         }
     });
 
-    let of_activations: HashSet<_> = edits.iter().flatten().filter_map(|edit| edit.activation_scale).collect();
+    let of_activations: HashSet<_> = edits.iter().flatten().flat_map(|edit| &edit.activation_scales).collect();
     let items = || stored.iter().map(|(name, _)| *name).zip(&model.items);
     let decoded = |(name, item): (&str, &Item)| match weights.get(name) {
         Some(tensor) => Item { value: Value::Tensor(tensor.clone()), ..item.clone() },
@@ -99,7 +99,16 @@ fn weight(reading: &Reading, constants: &HashMap<&str, &Tensor>, meter: &Meter) 
     }
     let zeros = reading.zero.map(|name| constants[name].clone());
     let companions = [reading.scale].into_iter().chain(reading.zero).map(str::to_owned).collect();
-    Ok(Scaled { codes: codes.clone(), scales: scales.clone(), zeros, groups }.into_tensor_with(companions, granted))
+    let scales = match reading.factor {
+        None => Some(scales.clone()),
+        Some(factor) => {
+            let (factor, groups) = (constants[factor].clone(), Groups::along(scales.shape(), None));
+            Scaled { codes: scales.clone(), scales: factor, zeros: None, groups }.into_tensor()
+        }
+    };
+    Ok(scales.and_then(|scales| {
+        Scaled { codes: codes.clone(), scales, zeros, groups }.into_tensor_with(companions, granted)
+    }))
 }
 
 /// In the order of [`Graph::with_inner`].

@@ -3,17 +3,22 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 
+use super::quantized_operators::Operator;
 use crate::model::graph::{Attribute, Graph, Node};
 use crate::model::{Dtype, Tensor};
 
 /// Nodes that only move codes about may come before these are dequantised.
 const MOVERS: [&str; 4] = ["Gather", "Transpose", "Identity", "Reshape"];
+/// These too may work on the codes of a computed value.
+const SELECTORS: [&str; 8] = ["Flatten", "MaxPool", "Pad", "Relu", "Resize", "Split", "Squeeze", "Unsqueeze"];
 const MOST_MOVES: usize = 8;
 
 /// How a graph turns one constant into floats. Every name is that of a constant.
 pub struct Reading<'m> {
     pub codes: &'m str,
     pub scale: &'m str,
+    /// One number by which each scale is multiplied.
+    pub factor: Option<&'m str>,
     pub zero: Option<&'m str>,
     /// Along which scales may vary, if they may. A negative one counts from the end.
     pub axis: Option<i64>,
@@ -31,12 +36,15 @@ pub struct Edit<'m> {
     pub replacement: Option<Node>,
     pub removed: Vec<usize>,
     pub readings: Vec<Reading<'m>>,
-    pub activation_scale: Option<&'m str>,
+    pub activation_scales: Vec<&'m str>,
 }
 
 impl Edit<'_> {
     pub fn may_start_at(node: &Node) -> bool {
-        is_linear(node, "DequantizeLinear") || node.is("MatMulInteger") || node.is("ConvInteger")
+        is_linear(node, "DequantizeLinear")
+            || node.is("MatMulInteger")
+            || node.is("ConvInteger")
+            || Operator::of(node).is_some()
     }
 }
 
@@ -45,7 +53,7 @@ fn is_linear(node: &Node, op: &str) -> bool {
     node.op == op && matches!(&*node.domain, "" | "com.microsoft") && node.inputs.len() > 1 && !node.outputs.is_empty()
 }
 
-fn integer(node: &Node, attribute: &str) -> Option<i64> {
+pub fn integer(node: &Node, attribute: &str) -> Option<i64> {
     match node.attribute(attribute)? {
         Attribute::Int(value) => Some(*value),
         _ => None,
@@ -72,11 +80,16 @@ impl<'m, 'a> Flow<'m, 'a> {
 
     /// In the order of the nodes.
     pub fn edits(&self) -> Vec<Edit<'m>> {
-        let edit = |(at, node)| self.of_weight(at, node).or(self.of_activation(at, node)).or(self.of_product(at, node));
+        let edit = |(at, node)| {
+            self.of_weight(at, node)
+                .or(self.of_activation(at, node))
+                .or(self.of_product(at, node))
+                .or(self.of_operator(at, node))
+        };
         self.nodes.iter().enumerate().filter_map(edit).collect()
     }
 
-    fn constant(&self, name: &'m str) -> Option<&'m str> {
+    pub fn constant(&self, name: &'m str) -> Option<&'m str> {
         self.constants.contains_key(name).then_some(name)
     }
 
@@ -91,7 +104,7 @@ impl<'m, 'a> Flow<'m, 'a> {
     }
 
     /// The constant whose elements `value` holds.
-    fn origin(&self, value: &'m str) -> Option<&'m str> {
+    pub fn origin(&self, value: &'m str) -> Option<&'m str> {
         let before = |value: &&str| {
             let (_, node) = self.maker(value).filter(|(_, node)| MOVERS.iter().any(|op| node.is(op)))?;
             node.inputs.first().map(String::as_str)
@@ -99,7 +112,7 @@ impl<'m, 'a> Flow<'m, 'a> {
         std::iter::successors(Some(value), before).take(MOST_MOVES).find_map(|value| self.constant(value))
     }
 
-    fn reading(
+    pub fn reading(
         &self,
         value: &'m str,
         scale: &'m str,
@@ -112,7 +125,7 @@ impl<'m, 'a> Flow<'m, 'a> {
             None => None,
         };
         let axis = axis.filter(|_| codes == value);
-        Some(Reading { codes, scale: self.constant(scale)?, zero, axis, block: 0, layer_scales: None })
+        Some(Reading { codes, scale: self.constant(scale)?, factor: None, zero, axis, block: 0, layer_scales: None })
     }
 
     /// DequantizeLinear(constant, scale, zero).
@@ -139,11 +152,19 @@ impl<'m, 'a> Flow<'m, 'a> {
     /// Either node of QuantizeLinear → DequantizeLinear, on a value that is computed. On a float weight the pair stays,
     /// since its scale would otherwise go unjudged.
     fn of_activation(&self, at: usize, node: &'m Node) -> Option<Edit<'m>> {
-        let quantiser = if is_linear(node, "DequantizeLinear") { self.maker(&node.inputs[0])?.1 } else { node };
-        if !is_linear(quantiser, "QuantizeLinear") || self.origin(&quantiser.inputs[0]).is_some() {
+        let quantiser = if is_linear(node, "DequantizeLinear") { self.coder(&node.inputs[0])? } else { node };
+        let is_of_computed = is_linear(quantiser, "QuantizeLinear") && self.origin(&quantiser.inputs[0]).is_none();
+        if !is_of_computed && (std::ptr::eq(quantiser, node) || Operator::of(quantiser).is_none()) {
             return None;
         }
-        Some(Edit { at, activation_scale: Some(self.constant(&node.inputs[1])?), ..Edit::default() })
+        Some(Edit { at, activation_scales: vec![self.constant(&node.inputs[1])?], ..Edit::default() })
+    }
+
+    /// The node that made the codes which `value` holds.
+    fn coder(&self, value: &str) -> Option<&'m Node> {
+        let makers = std::iter::successors(self.maker(value), |(_, node)| self.maker(node.inputs.first()?));
+        let keeps_codes = |node: &Node| MOVERS.iter().chain(&SELECTORS).any(|op| node.is(op));
+        makers.take(MOST_MOVES).map(|(_, node)| node).find(|node| !keeps_codes(node))
     }
 
     /// MatMulInteger or ConvInteger → Cast → Mul by the product of the input's scale and the weight's.
@@ -175,6 +196,6 @@ impl<'m, 'a> Flow<'m, 'a> {
             float.inputs.push(bias.clone());
             float.outputs.clone_from(&add.outputs);
         }
-        Some(Edit { at, replacement: Some(float), removed, readings: readings.collect(), activation_scale: None })
+        Some(Edit { at, replacement: Some(float), removed, readings: readings.collect(), ..Edit::default() })
     }
 }
