@@ -87,7 +87,7 @@ def write(folder: Path, library: Ggml) -> None:
 def baseline(model: Path, export: Path) -> None:
     """Maps both files, and gives each tensor's largest error and its signal-to-noise ratio. It judges no block."""
     file = np.memmap(model / "model.safetensors", mode="r")
-    (length,) = struct.unpack_from("<Q", file)
+    (length,) = struct.unpack("<Q", bytes(file[:8]))
     header, sources = json.loads(bytes(file[8 : 8 + length])), {name: source for source, name, *_ in matrices()}
     for tensor in gguf.GGUFReader(export).tensors:
         described = header[sources[tensor.name]]

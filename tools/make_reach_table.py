@@ -55,7 +55,7 @@ def synthetic(kind: str) -> Iterator[Sample]:
             kinds |= {
                 "sparse": normal * (random.random(shape) < 0.1),
                 "positive": 1 + normal / 10,
-                "ternary": random.integers(-1, 2, shape),
+                "ternary": random.integers(-1, 2, shape).astype(np.float64),
                 "constant": normal[:, :1].repeat(shape[1], 1),
             }
         for rows in kinds.values():

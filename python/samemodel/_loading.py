@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import _live, _native
 from ._commands import run
@@ -35,6 +36,8 @@ def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant:
         if any((it.code, it.severity) == ("weight-set", "warning") for it in report.findings):
             raise Error(report, "There are several copies of the weights. Choose the one to load with source_key.")
         assert target.state is not None
+        if source.state is not None:
+            _refuse_aliases(source.state.values, target.state.values)
         for weight in found:
             # A cache that the module computes for itself is compared, never replaced.
             tensor = None if weight.name in target.state.incidental else target.state.values.get(weight.name)
@@ -47,6 +50,24 @@ def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant:
     if not proof.passed:
         raise Error(Report(proof), refusal)
     return proof
+
+
+def _refuse_aliases(weights: Mapping[Any, Any], own: Mapping[Any, Any], path: str = "") -> None:
+    """Loading would overwrite a weight that is another tensor of the module, and the proof would not see it."""
+    import torch
+
+    holders = defaultdict(list)
+    for name, tensor in own.items():
+        if isinstance(tensor, torch.Tensor) and tensor.numel() > 0:
+            holders[tensor.data_ptr()].append(name)
+    for key, value in weights.items():
+        name = f"{path}{key}"
+        if isinstance(value, Mapping):
+            _refuse_aliases(value, own, f"{name}.")
+        elif isinstance(value, torch.Tensor):
+            names = holders.get(value.data_ptr())
+            if names and not any(f".{name}".endswith(f".{it}") for it in names):
+                raise ValueError(f"The weight {name} is the module's own {names[0]}. Pass a clone of it.")
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -216,3 +216,11 @@ def test_a_large_model_gets_a_side_file_and_a_failed_move_restores_the_old_one(p
 )
 def test_bad_input(options, error, words, path):
     refusal(Net(), path, error, words, **options)
+
+
+def test_weights_that_are_other_tensors_of_the_module_are_refused(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
+    crossed = {"0.weight": model[1].weight, "1.weight": model[0].weight}
+    with pytest.raises(ValueError, match="Pass a clone"):
+        samemodel.export_onnx(model, torch.randn(2, 2), tmp_path / "model.onnx", weights=crossed)
+    assert not torch.equal(model[0].weight, model[1].weight)

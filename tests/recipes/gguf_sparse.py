@@ -88,3 +88,14 @@ def container():
     yield step("check bare.gguf", 0, "sound", says=["no llama.block_count"])
     yield step("check layered.gguf", 1, "broken", says=["lacks token_embd"])
     yield step("compare a.safetensors bare.gguf", 1, "different", says=["number of heads"])
+
+
+@case
+def learned_bias():
+    """Only a mask called attn.bias may be left out."""
+    embedding = torch.randn(4, 4)
+    write("b.gguf", {}, {"token_embd.weight": embedding})
+    for name, bias in {"mask": torch.ones(1, 1, 4, 4), "learned": torch.randn(4)}.items():
+        save_st({"model.embed_tokens.weight": embedding, "model.layers.0.attn.bias": bias}, f"{name}.safetensors")
+    yield step("compare mask.safetensors b.gguf", 0, "equivalent", counts={"ignored": 1})
+    yield step("compare learned.safetensors b.gguf", 1, "different", counts={"missing": 1})

@@ -180,6 +180,13 @@ impl Conversion<'_> {
         };
         let mut notes = Vec::new();
         let (buffers, names) = open(self.gguf.other(), &TABLE.buffers);
+        // GPT-2's mask is called `attn.bias`, but a vector of that name is learned.
+        let is_learned = |at: usize| {
+            let item = matcher.slots[self.gguf.other()][at].item;
+            item.name.ends_with(".bias") && item.tensor().is_some_and(|tensor| tensor.shape().len() == 1)
+        };
+        let (buffers, names): (Vec<_>, Vec<_>) =
+            buffers.into_iter().zip(names).filter(|(at, _)| !is_learned(*at)).unzip();
         if !names.is_empty() {
             notes.push(format!("Not in GGUF, since loaders work them out anew: {}.", names::summary(&names)));
         }
