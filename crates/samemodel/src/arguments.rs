@@ -14,7 +14,7 @@ use crate::resume::ResumeArguments;
 use crate::serve::ServeArguments;
 use crate::verify::VerifyArguments;
 
-/// Proves that a converted ML model is still the same model, or says what changed.
+/// Proves that a converted, reloaded or resumed ML model is still the same model, or says what changed.
 #[derive(Parser)]
 #[command(name = "samemodel", version, max_term_width = 110)]
 #[command(after_help = "Exit status: 0 passed, 1 different or broken, 2 no verdict.")]
@@ -27,7 +27,7 @@ pub struct Cli {
 pub enum Command {
     /// Does the export hold the same weights and settings as the source?
     Compare {
-        /// The original: a file, a shard index, a folder, hf://owner/name or a web address
+        /// The original: a file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
         source: PathBuf,
         /// What was made from it
         export: PathBuf,
@@ -38,7 +38,7 @@ pub enum Command {
     },
     /// Is this one model whole and consistent?
     Check {
-        /// A file, a shard index, a folder, hf://owner/name or a web address
+        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
         model: PathBuf,
         #[command(flatten)]
         options: CheckArguments,
@@ -47,10 +47,17 @@ pub enum Command {
     },
     /// What is in this model?
     Inspect {
-        /// A file, a shard index, a folder, hf://owner/name or a web address
+        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
         model: PathBuf,
         #[command(flatten)]
         options: InspectArguments,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Is this Hugging Face conversion pull request safe to merge?
+    Pr {
+        #[command(flatten)]
+        arguments: PrArguments,
         #[command(flatten)]
         output: Output,
     },
@@ -65,13 +72,6 @@ pub enum Command {
     Reload {
         #[command(flatten)]
         arguments: ReloadArguments,
-        #[command(flatten)]
-        output: Output,
-    },
-    /// Is this Hugging Face conversion pull request safe to merge?
-    Pr {
-        #[command(flatten)]
-        arguments: PrArguments,
         #[command(flatten)]
         output: Output,
     },
