@@ -3,9 +3,6 @@
 
 use std::sync::OnceLock;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
 use super::{Dtype, FloatFormat};
 
 /// Elements decoded at a time: a few blocks fit in the first-level cache.
@@ -36,11 +33,7 @@ pub fn to_f32<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f32; BLOCK]) -> &'a 
     match dtype {
         Dtype::F32 => map(bytes, out, f32::from_le_bytes),
         Dtype::Bf16 => map(bytes, out, bf16_to_f32),
-        Dtype::F16 => {
-            let halves = &mut [f16::ZERO; BLOCK][..out.len()];
-            map(bytes, halves, f16::from_le_bytes);
-            halves.convert_to_f32_slice(out);
-        }
+        Dtype::F16 => map(bytes, out, f16_to_f32),
         _ => {
             let table = byte_table(dtype);
             map(bytes, out, |[byte]| table[usize::from(byte)]);
@@ -52,6 +45,27 @@ pub fn to_f32<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f32; BLOCK]) -> &'a 
 #[inline(always)]
 pub fn bf16_to_f32(element: [u8; 2]) -> f32 {
     f32::from_bits(u32::from(u16::from_le_bytes(element)) << 16)
+}
+
+/// The `half` crate makes a call for every eight values, which costs more than reading them.
+#[inline(always)]
+fn f16_to_f32(element: [u8; 2]) -> f32 {
+    const SMALLEST: f32 = 1.0 / (1 << 24) as f32;
+    let bits = u32::from(u16::from_le_bytes(element));
+    let magnitude = bits & 0x7fff;
+    let subnormal = (magnitude as i32 as f32 * SMALLEST).to_bits();
+    // The exponent's bias grows from 15 to 127, and its top value from 31 to 255.
+    let normal = (magnitude << 13) + (if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 });
+    f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | (bits & 0x8000) << 16)
+}
+
+/// Adding a power of two that is 2¹³ times as large leaves f32 just the bits that f16 has, rounded to nearest even.
+#[inline(always)]
+fn round_to_f16(value: f32) -> f32 {
+    const LEAST_TO_OVERFLOW: f32 = 65_520.0;
+    let exponent = (value.to_bits() >> 23 & 0xff).clamp(127 - 14, 127 + 15);
+    let (magnitude, large) = (value.abs(), f32::from_bits((exponent + 13) << 23));
+    if magnitude >= LEAST_TO_OVERFLOW { f32::INFINITY } else { magnitude + large - large }.copysign(value)
 }
 
 /// Decodes elements of any dtype. Large integers are rounded, and imaginary parts dropped.
@@ -87,10 +101,29 @@ pub fn round(format: FloatFormat, values: &mut [f32]) {
     if format == FloatFormat::BF16 {
         values.iter_mut().for_each(|value| *value = round_to_bf16(*value));
     } else if format == FloatFormat::F16 {
-        let halves = &mut [f16::ZERO; BLOCK][..values.len()];
-        halves.convert_from_f32_slice(values);
-        halves.convert_to_f32_slice(values);
+        values.iter_mut().for_each(|value| *value = round_to_f16(*value));
     } else if format != FloatFormat::F32 && format != FloatFormat::F64 {
         values.iter_mut().for_each(|value| *value = format.round((*value).into()) as f32);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+
+    #[test]
+    fn f16_agrees_with_the_half_crate_on_every_value_and_around_every_midpoint() {
+        let agree = |ours: f32, theirs: f32| ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan();
+        for bits in 0..=u16::MAX {
+            let value = f16::from_bits(bits).to_f32();
+            assert!(agree(f16_to_f32(bits.to_le_bytes()), value), "{bits:x}");
+            let midpoint = value.midpoint(f16::from_bits(bits.wrapping_add(1)).to_f32());
+            let any = f32::from_bits(u32::from(bits) << 16 | 0xefff);
+            for value in [value, midpoint, any].into_iter().flat_map(|it| [it.next_down(), it, it.next_up()]) {
+                assert!(agree(round_to_f16(value), f16::from_f32(value).to_f32()), "{value:e}");
+            }
+        }
     }
 }
