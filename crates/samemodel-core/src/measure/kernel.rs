@@ -11,6 +11,7 @@ use crate::model::decode::{self, BLOCK};
 use crate::model::{Dtype, FloatFormat};
 
 const LANES: usize = 4;
+const RUN_BYTES: usize = 64;
 
 pub struct Tile<'a> {
     /// Expected, then actual.
@@ -95,6 +96,23 @@ impl Tile<'_> {
                 values_differ |= expected != actual;
                 all_rounded &= (decode::round_to_bf16(expected) == actual) & actual.is_finite();
             }
+        } else if self.dtypes == (Dtype::Bf16, Dtype::F16) {
+            // A GGUF's usual cast. Only the few runs with a tiny value need to be widened.
+            let (whole, rest) = self.expected.as_chunks::<RUN_BYTES>();
+            let (stored, stored_rest) = self.actual.as_chunks();
+            let mut widen = |expected: &[u8], actual: &[u8]| {
+                for (expected, actual) in expected.as_chunks().0.iter().zip(actual.as_chunks().0) {
+                    let (expected, actual) = (decode::bf16_to_f32(*expected), decode::f16_to_f32(*actual));
+                    values_differ |= expected != actual;
+                    all_rounded &= (decode::round_to_f16(expected) == actual) & actual.is_finite();
+                }
+            };
+            for (expected, actual) in whole.iter().zip(stored) {
+                if !is_bf16_as_f16(expected, actual) {
+                    widen(expected, actual);
+                }
+            }
+            widen(rest, stored_rest);
         } else {
             let (mut expected, mut actual) = ([0.0; BLOCK], [0.0; BLOCK]);
             for (source, export) in
@@ -148,6 +166,20 @@ impl Tile<'_> {
 #[inline(always)]
 fn all_equal_and_finite(ours: &[f32], theirs: &[f32]) -> bool {
     ours.iter().zip(theirs).fold(true, |all, (ours, theirs)| all & (ours == theirs) & theirs.is_finite())
+}
+
+/// Whether each bf16 lies in the normal range of f16, where it is exact, and is stored so.
+#[inline(always)]
+fn is_bf16_as_f16(expected: &[u8; RUN_BYTES], actual: &[u8; RUN_BYTES]) -> bool {
+    let mut faults = 0;
+    for (expected, actual) in expected.as_chunks().0.iter().zip(actual.as_chunks().0) {
+        let (expected, actual) = (u16::from_le_bytes(*expected), u16::from_le_bytes(*actual));
+        // The exponent's bias falls from 127 to 15, and then 1 to 30 are normal.
+        let magnitude = (expected & 0x7fff).wrapping_sub(112 << 7);
+        let is_outside = magnitude.wrapping_sub(1 << 7) >= 30 << 7;
+        faults |= (((expected & 0x8000) | (magnitude << 3)) ^ actual) | u16::from(is_outside);
+    }
+    faults == 0
 }
 
 fn has_beyond(values: &[f64], format: FloatFormat) -> bool {
@@ -237,4 +269,33 @@ pub fn marks(count: i64, start: usize, mut positions: impl DoubleEndedIterator<I
     let first = positions.next().unwrap_or_default();
     let last = positions.next_back().unwrap_or(first);
     Marks { count: count as u64, first: (start + first) as u64, last: (start + last) as u64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+
+    #[test]
+    fn every_bf16_passes_as_its_rounded_f16_and_as_no_neighbour() {
+        for bits in 0..=u16::MAX {
+            let value = bf16::from_bits(bits).to_f32();
+            let rounded = f16::from_f32(value);
+            for flipped in [0, 1, 0x400, 0x8000] {
+                let stored = f16::from_bits(rounded.to_bits() ^ flipped);
+                let [expected, actual] = [bits, stored.to_bits()].map(|it| it.to_le_bytes().repeat(RUN_BYTES / 2));
+                let tolerance = Tolerance { allow_rounding: true, ..Tolerance::default() };
+                let tile = Tile {
+                    dtypes: (Dtype::Bf16, Dtype::F16),
+                    expected: &expected,
+                    actual: &actual,
+                    slack: None,
+                    tolerance,
+                };
+                let passes = stored == rounded && stored.is_finite();
+                assert_eq!(tile.passes_as_cast(), passes.then_some(stored.to_f32() != value), "{bits:x} as {stored}");
+            }
+        }
+    }
 }

@@ -49,21 +49,21 @@ pub fn bf16_to_f32(element: [u8; 2]) -> f32 {
 
 /// The `half` crate makes a call for every eight values, which costs more than reading them.
 #[inline(always)]
-fn f16_to_f32(element: [u8; 2]) -> f32 {
+pub fn f16_to_f32(element: [u8; 2]) -> f32 {
     const SMALLEST: f32 = 1.0 / (1 << 24) as f32;
     let bits = u32::from(u16::from_le_bytes(element));
     let magnitude = bits & 0x7fff;
     let subnormal = (magnitude as i32 as f32 * SMALLEST).to_bits();
     // The exponent's bias grows from 15 to 127, and its top value from 31 to 255.
     let normal = (magnitude << 13) + (if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 });
-    f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | (bits & 0x8000) << 16)
+    f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | ((bits & 0x8000) << 16))
 }
 
 /// Adding a power of two that is 2¹³ times as large leaves f32 just the bits that f16 has, rounded to nearest even.
 #[inline(always)]
-fn round_to_f16(value: f32) -> f32 {
+pub fn round_to_f16(value: f32) -> f32 {
     const LEAST_TO_OVERFLOW: f32 = 65_520.0;
-    let exponent = (value.to_bits() >> 23 & 0xff).clamp(127 - 14, 127 + 15);
+    let exponent = ((value.to_bits() >> 23) & 0xff).clamp(127 - 14, 127 + 15);
     let (magnitude, large) = (value.abs(), f32::from_bits((exponent + 13) << 23));
     if magnitude >= LEAST_TO_OVERFLOW { f32::INFINITY } else { magnitude + large - large }.copysign(value)
 }
@@ -120,7 +120,7 @@ mod tests {
             let value = f16::from_bits(bits).to_f32();
             assert!(agree(f16_to_f32(bits.to_le_bytes()), value), "{bits:x}");
             let midpoint = value.midpoint(f16::from_bits(bits.wrapping_add(1)).to_f32());
-            let any = f32::from_bits(u32::from(bits) << 16 | 0xefff);
+            let any = f32::from_bits((u32::from(bits) << 16) | 0xefff);
             for value in [value, midpoint, any].into_iter().flat_map(|it| [it.next_down(), it, it.next_up()]) {
                 assert!(agree(round_to_f16(value), f16::from_f32(value).to_f32()), "{value:e}");
             }
