@@ -103,7 +103,7 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Required {
+enum Required {
     Identical,
     Equivalent,
 }
@@ -114,6 +114,23 @@ impl From<Required> for Requirement {
             Required::Identical => Self::Identical,
             Required::Equivalent => Self::Equivalent,
         }
+    }
+}
+
+#[derive(Args)]
+pub struct Gate {
+    /// Exit with 1 on a warning
+    #[arg(long, help_heading = "For CI")]
+    strict: bool,
+    /// Exit with 1 on a weaker verdict
+    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
+    require: Option<Required>,
+}
+
+impl Gate {
+    /// The options `strict` and `require`.
+    pub fn resolve(self) -> (bool, Option<Requirement>) {
+        (self.strict, self.require.map(Into::into))
     }
 }
 
@@ -170,12 +187,8 @@ pub struct CompareArguments {
     #[arg(long, value_name = "KEY", help_heading = "Folders")]
     ignore_setting: Vec<String>,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
     #[command(flatten)]
     receipt: Receipt,
 
@@ -203,8 +216,7 @@ impl CompareArguments {
         options.all_files = self.all_files;
         options.weights_only = self.weights_only;
         options.ignore_setting = self.ignore_setting;
-        options.strict = self.strict;
-        options.require = self.require.map(Into::into);
+        (options.strict, options.require) = self.gate.resolve();
         options.receipt = self.receipt.path;
         options.part = self.part;
         options.progress = progress;

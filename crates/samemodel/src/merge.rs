@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use samemodel_core::{MergeOptions, Report};
 
-use crate::arguments::Required;
+use crate::arguments::Gate;
 
 #[derive(Args)]
 pub struct MergeArguments {
@@ -16,18 +16,14 @@ pub struct MergeArguments {
     #[arg(long, value_name = "FILE")]
     write_rules: Option<PathBuf>,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
 }
 
 impl MergeArguments {
     pub fn run(self) -> Report {
         let mut options = MergeOptions::default();
-        (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        (options.strict, options.require) = self.gate.resolve();
         options.write_rules = self.write_rules;
         samemodel_core::merge(&self.parts, &options)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use samemodel_core::{Engine, ParityOptions, Progress, Report};
 
-use crate::arguments::Required;
+use crate::arguments::Gate;
 use crate::output::Receipt;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -40,12 +40,8 @@ pub struct ParityArguments {
     #[arg(long, value_name = "GLOB", help_heading = "Outputs")]
     ignore: Vec<String>,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
     #[command(flatten)]
     receipt: Receipt,
 }
@@ -59,7 +55,7 @@ impl ParityArguments {
         });
         (options.inputs, options.ignore) = (self.inputs, self.ignore);
         (options.rtol, options.atol) = (self.rtol, self.atol);
-        (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        (options.strict, options.require) = self.gate.resolve();
         options.receipt = self.receipt.path;
         options.progress = progress;
         samemodel_core::parity(&self.reference, &self.model, &options)

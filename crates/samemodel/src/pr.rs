@@ -3,7 +3,7 @@
 use clap::Args;
 use samemodel_core::{CompareOptions, Progress, Report};
 
-use crate::arguments::Required;
+use crate::arguments::Gate;
 use crate::output::Receipt;
 
 #[derive(Args)]
@@ -30,12 +30,8 @@ pub struct PrArguments {
     #[arg(long, value_name = "GLOB", help_heading = "Names")]
     allow_missing: Vec<String>,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
     #[command(flatten)]
     receipt: Receipt,
 }
@@ -45,7 +41,7 @@ impl PrArguments {
         let mut options = CompareOptions::default();
         (options.rtol, options.atol, options.allow_cast) = (self.rtol, self.atol, self.allow_cast);
         (options.ignore, options.allow_missing) = (self.ignore, self.allow_missing);
-        (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        (options.strict, options.require) = self.gate.resolve();
         options.receipt = self.receipt.path;
         options.progress = progress;
         samemodel_core::pr(&self.repository, self.number, &options)

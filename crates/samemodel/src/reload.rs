@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use samemodel_core::{Progress, ReloadOptions, Report};
 
-use crate::arguments::Required;
+use crate::arguments::Gate;
 use crate::output::Receipt;
 use crate::user_command::UserCommand;
 
@@ -39,12 +39,8 @@ pub struct ReloadArguments {
     #[arg(long, value_name = "GLOB", help_heading = "Predictions")]
     saved: Option<String>,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
 
     #[command(flatten)]
     receipt: Receipt,
@@ -58,7 +54,7 @@ impl ReloadArguments {
         (options.id_field, options.field, options.ignore) = (self.id_field, self.field, self.ignore);
         (options.rtol, options.atol) = (self.rtol.unwrap_or_default(), self.atol.unwrap_or_default());
         (options.saved, options.timeout, options.work_dir) = (self.saved, self.command.timeout, self.command.work_dir);
-        (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        (options.strict, options.require) = self.gate.resolve();
         (options.receipt, options.progress) = (self.receipt.path, progress);
         samemodel_core::reload(&self.model, &self.expect, &self.command.words, &options)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use samemodel_core::{Progress, Report, ResumeOptions};
 
-use crate::arguments::Required;
+use crate::arguments::Gate;
 use crate::output::Receipt;
 use crate::user_command::UserCommand;
 
@@ -64,12 +64,8 @@ pub struct ResumeArguments {
     #[arg(long, hide = true)]
     all_files: bool,
 
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
+    #[command(flatten)]
+    gate: Gate,
 
     #[command(flatten)]
     receipt: Receipt,
@@ -86,7 +82,7 @@ impl ResumeArguments {
         (options.ignore, options.allow_missing) = (self.ignore, self.allow_missing);
         (options.weights_only, options.ignore_setting) = (self.weights_only, self.ignore_setting);
         (options.timeout, options.work_dir) = (self.command.timeout, self.command.work_dir);
-        (options.strict, options.require) = (self.strict, self.require.map(Into::into));
+        (options.strict, options.require) = self.gate.resolve();
         (options.receipt, options.progress) = (self.receipt.path, progress);
         samemodel_core::resume(&self.from, &self.command.words, &options)
     }
