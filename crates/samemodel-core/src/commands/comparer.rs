@@ -144,7 +144,7 @@ impl<'a> Comparer<'a> {
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
         let CompareOptions { ignore, weights_only, .. } = self.options;
-        other_files::compare([source, export], ignore, !weights_only, &self.meter, &mut report.findings)?;
+        report.findings.extend(other_files::compare([source, export], ignore, !weights_only, &self.meter)?);
         let (original, exported) = match (&source.layout, &export.layout) {
             _ if self.options.weights_only => return Ok(()),
             _ if source.model.metadata.is_some() || export.model.metadata.is_some() => {

@@ -17,15 +17,9 @@ pub fn excuse_patterns(packages: [&Package; 2], ignore: &[String], findings: &mu
     }
 }
 
-pub fn compare(
-    packages: [&Package; 2],
-    ignore: &[String],
-    with_settings: bool,
-    meter: &Meter,
-    findings: &mut Vec<Finding>,
-) -> Result<()> {
+pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, meter: &Meter) -> Result<Vec<Finding>> {
     let [sources, exports] = packages.map(|package| package.other_files.iter().sorted_by_key(|it| &it.path));
-    let (mut logs, mut unequal) = (Vec::new(), Vec::new());
+    let (mut findings, mut logs, mut unequal) = (Vec::new(), Vec::new(), Vec::new());
     for pair in sources.merge_join_by(exports, |a, b| a.path.cmp(&b.path)) {
         let file @ OtherFile { path, is_setting, .. } = pair.into_left();
         let is_ignored = ignore.iter().any(|pattern| glob::matches(pattern, path));
@@ -56,7 +50,7 @@ pub fn compare(
         let message = format!("Logs and notes that differ, and count for nothing: {}.", names::first_few(&logs));
         findings.push(Finding::note("skipped-file", message));
     }
-    Ok(())
+    Ok(findings)
 }
 
 fn has_settings_beside(package: &Package, path: &str) -> bool {

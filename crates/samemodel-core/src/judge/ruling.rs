@@ -67,6 +67,6 @@ impl Ruling {
     }
 
     pub fn has_failed(&self) -> bool {
-        matches!(self.entry.status, Status::Different | Status::Missing | Status::Extra)
+        self.entry.has_failed()
     }
 }

@@ -57,8 +57,10 @@ impl Package {
     /// A lone file, which need not be in any known format.
     pub(super) fn of_lone_file(file: Bytes, folder: &Folder, meter: &Meter) -> Result<Self> {
         let mut package = match formats::sniff(&file)? {
-            Signature::Json if json::read(&*file)?.get("weight_map").is_some() => Self::of_index(file, folder, meter)?,
-            Signature::Json => Self::of_document(&file, &json::read(&*file)?)?,
+            Signature::Json => match json::read(&*file)? {
+                document if document.get("weight_map").is_some() => Self::of_index(file, folder, meter)?,
+                document => Self::of_document(&file, &document)?,
+            },
             Signature::Unknown | Signature::Foreign(_) => Self::of_content(&file)?,
             _ => Self::of_files(vec![file], folder, meter)?,
         };

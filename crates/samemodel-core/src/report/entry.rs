@@ -180,6 +180,10 @@ impl Entry {
         }
     }
 
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self.status, Status::Different | Status::Missing | Status::Extra)
+    }
+
     /// The name by which findings call this entry.
     pub(crate) fn name(&self) -> &str {
         self.export.as_deref().or(self.source.as_deref()).unwrap_or_default()

@@ -5,7 +5,6 @@
 
 use itertools::Itertools;
 
-use super::differs;
 use super::kinds::LIGHTNING_KEY;
 use crate::names::{self, counted, figure};
 use crate::pairing::training_state::is_among;
@@ -24,7 +23,8 @@ pub struct Diagnosis {
 /// `None` when no labelled entry differs.
 pub fn diagnose(entries: &[Entry]) -> Option<Diagnosis> {
     let state = State(entries);
-    let differing = entries.iter().filter(|it| differs(it) && it.kind.is_some_and(|it| it != StateKind::Bookkeeping));
+    let differing =
+        entries.iter().filter(|it| it.has_failed() && it.kind.is_some_and(|it| it != StateKind::Bookkeeping));
     let (mut blamed, mut rest): (Vec<_>, Vec<_>) = differing.partition(|entry| state.is_cause(entry));
     if blamed.is_empty() && !state.has_diverged() {
         blamed = std::mem::take(&mut rest);
@@ -60,7 +60,8 @@ impl State<'_> {
     /// The gradients went another way. If the moments agree they did not, and weights that differ, such as a moving
     /// average, were themselves not restored.
     fn has_diverged(&self) -> bool {
-        self.of(StateKind::Parameters).any(differs) && (self.moments().next().is_none() || self.moments().any(differs))
+        self.of(StateKind::Parameters).any(Entry::has_failed)
+            && (self.moments().next().is_none() || self.moments().any(Entry::has_failed))
     }
 
     fn is_cause(&self, entry: &Entry) -> bool {
@@ -68,7 +69,8 @@ impl State<'_> {
         match entry.kind {
             _ if entry.status != Status::Different => true,
             Some(StateKind::Optimizer) if entry.name().contains("param_groups") => {
-                !self.of(StateKind::Scheduler).any(differs) && !self.of(StateKind::Step).any(differs)
+                !self.of(StateKind::Scheduler).any(Entry::has_failed)
+                    && !self.of(StateKind::Step).any(Entry::has_failed)
             }
             Some(StateKind::Optimizer) => is_among(COUNTERS, last),
             Some(StateKind::Scheduler) => !is_among(FOLLOWS_THE_LOSS, last),
@@ -81,7 +83,7 @@ impl State<'_> {
     fn suspects(&self) -> String {
         let lacks = |kind| self.of(kind).next().is_none();
         let has_counter = self.moments().any(|entry| is_among(COUNTERS, names::last_segment(entry.name())));
-        let moments: Vec<_> = self.moments().filter(|it| !has_counter && differs(it)).map(Entry::name).collect();
+        let moments: Vec<_> = self.moments().filter(|it| !has_counter && it.has_failed()).map(Entry::name).collect();
         let is_lightning = self.0.iter().any(|entry| entry.name().ends_with(LIGHTNING_KEY));
         let mut suspects = Vec::new();
         if is_lightning && lacks(StateKind::Random) {

@@ -27,10 +27,6 @@ pub fn label<'a>(entries: impl IntoIterator<Item = &'a mut Entry>, [source, expo
     }
 }
 
-pub fn differs(entry: &Entry) -> bool {
-    matches!(entry.status, Status::Different | Status::Missing | Status::Extra)
-}
-
 /// For `compare`, which cannot know how the two checkpoints came about.
 pub fn notes(entries: &[Entry]) -> Vec<Finding> {
     let guess = |diagnosis: diagnosis::Diagnosis| {
@@ -43,7 +39,7 @@ pub fn notes(entries: &[Entry]) -> Vec<Finding> {
 /// One line on each kind of state, if the entries have kinds.
 pub fn summary(entries: &[Entry]) -> Option<Finding> {
     let judged = entries.iter().filter(|entry| !matches!(entry.status, Status::Ignored | Status::Unread));
-    let by_kind = judged.filter_map(|entry| Some((entry.kind?, differs(entry)))).into_group_map();
+    let by_kind = judged.filter_map(|entry| Some((entry.kind?, entry.has_failed()))).into_group_map();
     let line = |(kind, outcomes): (StateKind, Vec<bool>)| match outcomes.iter().filter(|&&differs| differs).count() {
         0 => format!("{} same ({})", kind.label(), outcomes.len()),
         differing => format!("{} DIFFERENT ({differing} of {})", kind.label(), outcomes.len()),

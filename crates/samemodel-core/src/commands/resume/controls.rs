@@ -65,7 +65,7 @@ impl Trial<'_> {
         if noise.verdict.is_pass() {
             return Ok(());
         }
-        let differing = noise.entries.iter().filter(|entry| training::differs(entry));
+        let differing = noise.entries.iter().filter(|entry| entry.has_failed());
         let (weights, others): (Vec<_>, Vec<_>) =
             differing.partition(|entry| entry.kind == Some(StateKind::Parameters));
         let listed = |entries: &[&Entry]| {
