@@ -115,7 +115,7 @@ def build_samemodel() -> Path:
 
 def write_missing_workloads(folder: Path, scenarios: list[Scenario]) -> None:
     files = [folder / name for scenario in scenarios for name in models_of(scenario)]
-    if missing := sorted({file.stem for file in files if not file.exists()}):
+    if missing := sorted({file.relative_to(folder).parts[0].partition(".")[0] for file in files if not file.exists()}):
         subprocess.run([sys.executable, BENCHES / "workloads.py", folder, *missing], check=True)
 
 

@@ -46,6 +46,9 @@ SCENARIOS = {
     "onnx-external": Scenario(
         "compare external.safetensors external.onnx", "equivalent", 4, 256, side_files=("external.data",)
     ),
+    "experts": Scenario(
+        "compare experts.safetensors experts.hf", "equivalent", 1.5, side_files=("experts.hf/model.safetensors",)
+    ),
     "gguf-bf16": Scenario("compare llama.hf llama.gguf", "equivalent", 2, 256, side_files=LLAMA_WEIGHTS),
     "gguf-f16": Scenario("compare llama.hf halved.gguf --allow-cast", "close", 2, 256, side_files=LLAMA_WEIGHTS),
 }

@@ -1,4 +1,4 @@
-"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 37 GB."""
+"""Write the files that the benchmark reads: workloads.py FOLDER [WORKLOAD...]. All of them take 41 GB."""
 
 import shutil
 import sys
@@ -11,6 +11,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, MixtralConfig
 
 import gguf_workloads
 
@@ -187,10 +188,18 @@ def flipped(stem: Path, folder: Path) -> None:
     save_file(state, stem.with_suffix(".safetensors"))
 
 
+def experts(stem: Path, _: Path) -> None:
+    """A Mixtral of 2 GB: its state dict, whose experts are fused, and its folder, which stores them one by one."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 9, "num_local_experts": 8}
+    model = AutoModelForCausalLM.from_config(MixtralConfig(**sizes), dtype=torch.bfloat16)
+    save_file(model.state_dict(), stem.with_suffix(".safetensors"))
+    model.save_pretrained(stem.with_suffix(".hf"))
+
+
 WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
     recipe.__name__: recipe
     for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated, llama, halved)
-} | {recipe.__name__: recipe for recipe in (tied, averaged, flipped)}
+} | {recipe.__name__: recipe for recipe in (experts, tied, averaged, flipped)}
 
 
 def make(folder: Path, name: str) -> None:

@@ -137,8 +137,38 @@ def test_documents_and_signatures_may_change(run, release):
     for name in ("README.md", "LICENSE", "receipt.sigstore.json", ".gitattributes", "__pycache__/modeling.pyc"):
         write(release / name, "new")
     assert run("verify", RECEIPT, "--strict")[0] == 0
+    # With no known loader, the model's own code may read a file of any other name.
     write(release / "results.json", "{}")
-    assert [run("verify", RECEIPT, *flags)[0] for flags in ([], ["--strict"])] == [0, 1]
+    assert run("verify", RECEIPT)[0] == 1
+
+
+@pytest.mark.parametrize("option", ["--receipt", "--html"])
+@pytest.mark.parametrize("failure", ["full disk", "link", "wrong call"])
+def test_no_earlier_pass_outlives_a_failed_run(binary, release, tmp_path, option, failure):
+    def call(*words, limit="unlimited"):
+        command = [
+            "sh",
+            "-c",
+            f'ulimit -f {limit}; exec "$@"',
+            "sh",
+            binary,
+            "compare",
+            "source",
+            *words,
+            option,
+            "out",
+        ]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True).returncode
+
+    if failure == "link":
+        (tmp_path / "out").symlink_to("target")
+    assert call("release") == 0
+    earlier = (tmp_path / "out").read_bytes()
+    words = {"full disk": ["release"], "link": ["absent"], "wrong call": ["release", "--atol", "small"]}[failure]
+    assert call(*words, limit=1 if failure == "full disk" else "unlimited") == 2
+    assert earlier not in [file.read_bytes() for file in tmp_path.iterdir() if file.is_file()]
+    assert (tmp_path / "out").is_symlink() == (failure == "link")
+    assert list(tmp_path.glob(".tmp*")) == []
 
 
 @pytest.mark.parametrize(

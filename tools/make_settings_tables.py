@@ -1,15 +1,19 @@
-"""Records what the installed transformers, diffusers and peft assume for a key that a file leaves out.
+"""Records what the installed libraries assume for a key that a file leaves out, and what their tokenizers build.
 
 Each line of a table is a name, a tab and a JSON object, so that a reader parses only the line that it needs.
 """
 
+import base64
+import contextlib
 import dataclasses
 import inspect
+import itertools
 import json
 import logging
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +22,18 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import diffusers
 import peft
+import sentence_transformers.sentence_transformer.modules as sentence_modules
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+from transformers.models.auto.tokenization_auto import (
+    MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+    TOKENIZER_MAPPING_NAMES,
+)
 
-TABLES = Path(__file__).resolve().parents[1] / "crates/samemodel-core/src/settings/tables"
+TABLES = Path(__file__).resolve().parents[1] / "crates/samemodel-core/data"
 Json = dict[str, Any]
+# A SentencePiece character map that changes nothing: the length of its trie, and the trie.
+CHARSMAP = (1024).to_bytes(4, "little") + bytes(1024)
 
 
 def plain(fields: Json) -> Json:
@@ -83,7 +93,22 @@ def computed_keys(cls: Any) -> tuple[Json, Json]:
                 inputs.setdefault(key, []).append(field.name)
                 if old == value and after.get(key) == probe:
                     copies[key] = field.name
+    # Older names of a key, which only the class's own code mentions.
+    for old_name in re.findall(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', inspect.getsource(cls)):
+        with contextlib.suppress(Exception):
+            after = cls(**{old_name: 96}).to_dict()
+            for key, old in plain(before).items():
+                if key != old_name and not isinstance(old, dict) and after.get(key) != old:
+                    inputs.setdefault(key, []).append(old_name)
     return copies, {key: names for key, names in inputs.items() if key not in copies}
+
+
+def takes_any_number(cls: Any, key: str, default: float) -> bool:
+    try:
+        cls(**{key: float(default) if isinstance(default, int) else round(default)})
+    except Exception as error:  # noqa: BLE001 (only a refusal of the type counts)
+        return "expected" not in str(error) or "FieldValidation" not in type(error).__name__
+    return True
 
 
 def model_row(model_type: str) -> Json:
@@ -94,30 +119,70 @@ def model_row(model_type: str) -> Json:
     return {
         "defaults": defaults,
         "aliases": cls.attribute_map,
+        "any_number": [
+            key for key, it in defaults.items() if type(it) in (int, float) and takes_any_number(cls, key, it)
+        ],
         "copies": copies,
         "computed": computed,
         "class": TOKENIZER_MAPPING_NAMES.get(model_type),
+        "overrules_tokenizer": model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
     }
 
 
-def step_types(step: Json | None) -> Iterator[str]:
-    if step and step["type"] == "Sequence":
-        for inner in next(value for value in step.values() if isinstance(value, list)):
-            yield from step_types(inner)
-    elif step:
-        yield step["type"]
+def with_placeholders(value: Any, names: dict[Any, str]) -> Any:
+    """Special tokens and their ids become `$cls_token` and `$cls_token_id`."""
+    match value:
+        case {"ids": list(), "tokens": [str(token)]} if token in names:
+            return {"id": names[token], "ids": [names[token] + "_id"], "tokens": [names[token]]}
+        case [str(token), int()] if token in names:
+            return [names[token], names[token] + "_id"]
+        case dict():
+            return {names.get(key, key): with_placeholders(item, names) for key, item in value.items()}
+        case list():
+            return [with_placeholders(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, str) else value
+
+
+def stages_built(cls: Any, options: Json) -> Json:
+    arguments = {key: value for key, value in options.items() if key != "charsmap"}
+    tokenizer = cls(**arguments, **({"_spm_precompiled_charsmap": CHARSMAP} if options.get("charsmap") else {}))
+    built = json.loads(tokenizer.backend_tokenizer.to_str().replace(base64.b64encode(CHARSMAP).decode(), "$charsmap"))
+    roles = ("unk_token", "eos_token", "bos_token", "sep_token", "cls_token")
+    names = {token: f"${role}" for role in roles if (token := tokenizer.special_tokens_map.get(role))}
+    model = {key: value for key, value in built["model"].items() if key not in ("vocab", "merges")}
+    if model.get("unk_token"):
+        model["unk_token"] = "$unk_token"
+    stages = {stage: built[stage] for stage in ("normalizer", "pre_tokenizer", "decoder")}
+    return stages | {"post_processor": with_placeholders(built["post_processor"], names), "model": model}
+
+
+def builds(cls: Any, defaults: Json) -> list[Json]:
+    """The stages under every setting of the switches that change them."""
+    usual = stages_built(cls, {})
+
+    def changes(key: str) -> bool:
+        with contextlib.suppress(Exception):
+            return any(stages_built(cls, {key: value}) != usual for value in (False, True))
+        return False
+
+    keys = {key for key, value in defaults.items() if value is None or isinstance(value, bool)}
+    keys = (keys | {"charsmap", "add_prefix_space"}) - {"add_bos_token", "add_eos_token"}
+    switches = [key for key in sorted(keys) if not key.startswith(("_", "vocab", "merges")) and changes(key)]
+    choices = [[False, True, *([None] if defaults.get(key, False) is None else [])] for key in switches]
+    settings = [dict(zip(switches, values, strict=True)) for values in itertools.product(*choices)]
+    return [{"when": options, "stages": stages_built(cls, options)} for options in settings]
 
 
 def tokenizer_row(name: str) -> Json:
     cls = getattr(transformers, name)
     defaults = signature_defaults(cls) | {"padding_side": cls.padding_side}
-    row = {"defaults": {key: value for key, value in defaults.items() if not key.startswith(("vocab", "merges"))}}
-    try:
-        built = json.loads(cls().backend_tokenizer.to_str())
-    except Exception:  # noqa: BLE001 (the class builds nothing without a vocabulary file)
-        return row | {"class": cls.__name__}
-    steps = {stage: list(step_types(built[stage])) for stage in ("normalizer", "pre_tokenizer", "decoder")}
-    return row | {"class": cls.__name__, "steps": steps}
+    defaults = {key: value for key, value in defaults.items() if not key.startswith(("vocab", "merges"))}
+    row = {"defaults": defaults, "class": cls.__name__}
+    # A class without a constructor of its own takes tokenizer.json as it stands.
+    if cls.__name__ == name and "__init__" in vars(cls):
+        with contextlib.suppress(Exception):  # The class builds nothing without a vocabulary file.
+            row["builds"] = builds(cls, defaults)
+    return row
 
 
 def preprocessor_row(name: str) -> Json:
@@ -128,12 +193,15 @@ def preprocessor_row(name: str) -> Json:
 
 def diffusers_row(name: str) -> Json:
     cls = getattr(diffusers, name)
-    return {"defaults": signature_defaults(cls)} if issubclass(cls, diffusers.ConfigMixin) else {}
+    is_configured = isinstance(cls, type) and issubclass(cls, diffusers.ConfigMixin)
+    return {"defaults": signature_defaults(cls)} if is_configured else {}
 
 
 def library_row(name: str) -> Json:
     if name == "config":
         return {"defaults": BASE}
+    if name.startswith("sentence_transformers."):
+        return {"defaults": signature_defaults(getattr(sentence_modules, name.rpartition(".")[2]))}
     if name == "generation":
         config = transformers.GenerationConfig()
         return {"defaults": plain(config.to_dict() | config._get_default_generation_params())}
@@ -177,8 +245,9 @@ def main() -> None:
     write("models", CONFIG_MAPPING.keys(), model_row)
     write("tokenizers", ending(transformers, "Tokenizer"), tokenizer_row)
     write("preprocessors", ending(transformers, "ImageProcessor", "FeatureExtractor"), preprocessor_row)
-    write("diffusers", ending(diffusers, "Scheduler", "Model", "KL"), diffusers_row)
-    write("libraries", ["config", "generation", "LORA", "IA3", "ADALORA"], library_row)
+    write("diffusers", [name for name in dir(diffusers) if name[0].isupper()], diffusers_row)
+    stages = [f"sentence_transformers.{name}" for name in sentence_modules.__all__]
+    write("libraries", ["config", "generation", "LORA", "IA3", "ADALORA", *stages], library_row)
 
 
 if __name__ == "__main__":

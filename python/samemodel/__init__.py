@@ -10,7 +10,7 @@ from . import _native
 from ._commands import assert_same, check, compare, inspect, merge, pr, reload, resume, verify
 from ._export import export_onnx
 from ._parity import parity, record
-from ._report import Counts, Entry, Error, Finding, Report
+from ._report import Counts, Entry, Error, Finding, Report, Scope
 
 __version__ = _native.VERSION
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Error",
     "Finding",
     "Report",
+    "Scope",
     "assert_same",
     "check",
     "compare",

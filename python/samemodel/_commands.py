@@ -20,7 +20,7 @@ from ._options import (
 from ._report import Report, concluded
 
 
-def run(command: str, flags: Sequence[str], *arguments: str) -> _native.Report:
+def run(command: str, flags: Sequence[_live.Word], *arguments: _live.Word) -> _native.Report:
     return _native.run(["samemodel", command, *flags, "--", *arguments])
 
 
@@ -54,8 +54,8 @@ def compare(
         if cluster != "ray" or part is not None:
             raise ValueError(f'Give cluster="ray" without part, or part alone; not {cluster=} and {part=}.')
         return concluded(_ray.compare(saved, cluster_parts, options))
-    with _live.lend_pair(source, export, options.get("variant"), allow_missing_frozen=frozen) as sides:
-        return concluded(run("compare", words, *(side.location for side in sides)))
+    sides = _live.lend_pair(source, export, options.get("variant"), allow_missing_frozen=frozen)
+    return concluded(run("compare", words, *(side.word for side in sides)))
 
 
 def assert_same(
@@ -77,15 +77,15 @@ def merge(*parts: Location, **options: Unpack[MergeOptions]) -> Report:
 def check(model: Model, **options: Unpack[CheckOptions]) -> Report:
     """Is this one model whole and consistent? `options` are the flags of `samemodel check`."""
     words = flags("check", CheckOptions, options)
-    with _live.lend("model", model) as location:
-        return concluded(run("check", words, location))
+    location = _live.lend("model", model)
+    return concluded(run("check", words, location))
 
 
 def inspect(model: Model, **options: Unpack[InspectOptions]) -> Report:
     """What is in this model? The answer is the report's `contents`. `options` are the flags of `samemodel inspect`."""
     words = flags("inspect", InspectOptions, options)
-    with _live.lend("model", model) as location:
-        return concluded(run("inspect", words, location))
+    location = _live.lend("model", model)
+    return concluded(run("inspect", words, location))
 
 
 def pr(repository: str, number: int | None = None, **options: Unpack[PrOptions]) -> Report:
@@ -129,7 +129,7 @@ def verify(receipt: Location, model: "Model | None" = None, **options: Unpack[Ve
         return concluded(run("verify", words, path))
     # A transformers model is the same model in either of its forms.
     for form in _live.forms_of(model):
-        with _live.lend("model", form) as location:
-            if (report := run("verify", words, path, location)).verdict != "different":
-                break
+        location = _live.lend("model", form)
+        if (report := run("verify", words, path, location)).verdict != "different":
+            break
     return concluded(report)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from . import _calls, _extras, _live, _loading, _native, _options, _parity, _seeded
+from . import _calls, _extras, _live, _loading, _native, _options, _outputs, _parity, _seeded
 from ._calls import Call, Input
 from ._commands import run
 from ._live import Model
@@ -46,7 +46,8 @@ def export_onnx(
     `example` is a tensor, a tuple of arguments or a dict of keywords. `dynamic_shapes` goes to `torch.onnx.export` in
     place of the one dynamic axis that `dynamic_batch` declares.
 
-    Raises `Error` if a step fails. Whatever was at `path` is then untouched.
+    Raises `Error` if a step fails. Whatever was at `path` is then untouched. Raises `FileExistsError` if `path` holds
+    anything that this function did not write.
     """
     flags("export_onnx", ExportOptions, options)
     _extras.require("export_onnx", "onnx", "torch", "onnx", "onnxscript")
@@ -62,8 +63,9 @@ def export_onnx(
     if inputs is not None:
         calls |= {str(number): given for number, given in enumerate(_parity.calls_of(module, inputs))}
     _calls.require_values(module)
+    _outputs.claim_for_onnx(destination, weights)
 
-    with _parity.staging(destination) as folder, ExitStack() as stack:
+    with _outputs.staging(destination) as folder, ExitStack() as stack:
         loaded = None
         if weights is not None:
             loaded = _loading.load(module, weights, [*pairing, *lenient], options.get("variant"))
@@ -135,9 +137,10 @@ def _write(module: torch.nn.Module, call: Call, staged: Path, **settings: Any) -
         raise ValueError(f"torch.onnx cannot export this module at opset {settings['opset_version']}. Use {opset}.")
     # The exporter gives an output its name even if a weight or an inner value, such as `embedding`, has it already.
     NameFixPass()(program.model)
+    program.model.metadata_props.update([_outputs.MARK])
     # torch's own `save` moves the weights out from 1.5 GB on.
     size = sum(it.const_value.nbytes for it in program.model.graph.initializers.values() if it.const_value is not None)
-    side_file = _side_file(staged)
+    side_file = _outputs.side_file(staged)
     side_file.unlink(missing_ok=True)
     onnx_ir.save(program.model, staged, "protobuf", None if size < SINGLE_FILE_BYTES else side_file.name)
     ranges = program.exported_program.range_constraints.values() if program.exported_program else ()
@@ -148,20 +151,17 @@ def _check_weights(module: torch.nn.Module, staged: str, flags: Sequence[str]) -
     checked = run("check", [], staged)
     if not checked.passed or not module.state_dict():
         return [checked]
-    with _live.lend("module", module) as source:
-        return [checked, run("compare", flags, source, staged)]
-
-
-def _side_file(model: Path) -> Path:
-    return model.with_name(model.name + ".data")
+    source = _live.lend("module", module)
+    return [checked, run("compare", flags, source, staged)]
 
 
 def _publish(staged: Path, destination: Path) -> None:
     """The graph moves last. If it cannot, the old one gets its side file back."""
-    new, place, old = _side_file(staged), _side_file(destination), _side_file(_side_file(staged))
+    new, place, old = map(_outputs.side_file, (staged, destination, _outputs.side_file(staged)))
     if not new.exists():
         staged.replace(destination)
         return
+    _outputs.claim_side_file(destination)
     try:
         if place.is_file():
             place.replace(old)

@@ -6,11 +6,11 @@ import io
 import pickle
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from . import _arrays, _native, _options, _transformers
+from . import _arrays, _configured, _native, _options, _transformers
 from ._extras import is_module
 from ._options import Location
 from ._state import State, state_dict
@@ -19,45 +19,56 @@ if TYPE_CHECKING:
     import torch
 
 Model: TypeAlias = "Location | torch.nn.Module | Mapping[Any, Any]"
+Word: TypeAlias = str | _native.LiveModel
 
 
 class Side(NamedTuple):
-    location: str
-    #: What stands at that location, if it is live.
+    word: Word
+    #: What it stands for, if that is live.
     state: State | None
 
 
-@contextmanager
-def lend(role: str, model: object, *, label: str = "") -> Iterator[str]:
-    """The location at which the commands can open `model`, for as long as the context lasts."""
+class Description(NamedTuple):
+    """The engine's `live::Description`."""
+
+    label: str
+    pickle: bytes
+    arrays: list[_native._Array]
+    incidental: set[str]
+    dispensable: set[str]
+    config: str | None
+    rebuilt: list[tuple[str, _native._Array, _native._Array | None]]
+
+
+def lend(role: str, model: object, *, label: str = "") -> Word:
+    """What stands for `model` in a command line."""
     form = _state_or_location(role, model)
     if label and isinstance(form, State):
         form.label = label
-    with ExitStack() as stack:
-        yield _side(form, stack).location
+    return _side(form).word
 
 
-@contextmanager
-def lend_pair(
-    source: Model, export: Model, variant: str | None, *, allow_missing_frozen: bool = False
-) -> Iterator[list[Side]]:
+def lend_pair(source: Model, export: Model, variant: str | None, *, allow_missing_frozen: bool = False) -> list[Side]:
     """Both sides of a comparison. A transformers model takes the one of its two forms that the other side has."""
     forms = [_state_or_location("source", source), _state_or_location("export", export)]
     if allow_missing_frozen:
         if isinstance(forms[0], str):
             raise TypeError("allow_missing_frozen needs a live source, since a file does not say what was frozen.")
         forms[0].allow_missing_frozen()
+    for model, form, opposite in (source, *forms), (export, *forms[::-1]):
+        if isinstance(form, State) and (configured := _configured.inside(model)) is not None:
+            form.config = _configured.as_json(configured)
+            if isinstance(opposite, str):
+                form.rebuilt = _configured.rebuilt_buffers(configured)
     pretrained = [_transformers.pretrained_in(model) for model in (source, export)]
-    with ExitStack() as stack:
-        for ours, theirs in (0, 1), (1, 0):
-            live = forms[ours]
-            if isinstance(live, State) and pretrained[ours] is not None and pretrained[theirs] is None:
-                other = _side(forms[theirs], stack)
-                sides = {theirs: other}
-                sides[ours] = _side(_transformers.form_like(other.location, variant, pretrained[ours], live), stack)
-                yield [sides[0], sides[1]]
-                return
-        yield [_side(form, stack) for form in forms]
+    for ours, theirs in (0, 1), (1, 0):
+        live = forms[ours]
+        if isinstance(live, State) and pretrained[ours] is not None and pretrained[theirs] is None:
+            other = _side(forms[theirs])
+            alike = _transformers.form_like(other.word, variant, pretrained[ours], live)
+            sides = {theirs: other, ours: _side(replace(alike, config=live.config, rebuilt=live.rebuilt))}
+            return [sides[0], sides[1]]
+    return [_side(form) for form in forms]
 
 
 def forms_of(model: Model) -> Iterator[Model | State]:
@@ -78,7 +89,7 @@ def _state_or_location(role: str, model: object) -> State | str:
         raise _options.wrong_type(role, "a path, an address, an nn.Module or a dict of arrays", model) from None
 
 
-def _side(form: State | str, stack: ExitStack) -> Side:
+def _side(form: State | str) -> Side:
     if isinstance(form, str):
         return Side(form, None)
     pickler = _Pickler(stream := io.BytesIO())
@@ -86,8 +97,19 @@ def _side(form: State | str, stack: ExitStack) -> Side:
         pickler.dump(form.values)
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
         raise TypeError(f"The {form.label} holds a value that torch.save could not save either: {error}") from error
-    loan = _native.Loan(form.label, stream.getvalue(), pickler.arrays, form.incidental, form.dispensable)
-    return Side(stack.enter_context(loan), form)
+    rebuilt = [
+        (name, _array(held), None if built is None else _array(built)) for name, (held, built) in form.rebuilt.items()
+    ]
+    description = Description(
+        form.label, stream.getvalue(), pickler.arrays, form.incidental, form.dispensable, form.config, rebuilt
+    )
+    return Side(_native.LiveModel(description), form)
+
+
+def _array(tensor: torch.Tensor) -> _native._Array:
+    described = _arrays.describe(tensor)
+    assert described is not None
+    return described[1]
 
 
 class _Pickler(pickle.Pickler):

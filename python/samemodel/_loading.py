@@ -28,13 +28,15 @@ def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant:
     refusal = f"The weights do not fit {type(module).__name__}."
     # What was built in inference mode can only be written to in that mode.
     writing = torch.inference_mode(any(it.is_inference() for it in (*module.parameters(), *module.buffers())))
-    with _live.lend_pair(weights, module, variant) as (source, target), writing, torch.no_grad():
-        paired, found = _native.weights_for(["samemodel", "compare", *flags, "--", source.location, target.location])
-        if not (report := Report(paired)):
-            raise Error(report, refusal)
+    source, target = _live.lend_pair(weights, module, variant)
+    with writing, torch.no_grad():
+        paired, found = _native.weights_for(["samemodel", "compare", *flags, "--", source.word, target.word])
+        report = Report(paired)
         # `compare` takes the copy that is most like the other side, but a module yet to be loaded is like neither.
-        if any((it.code, it.severity) == ("weight-set", "warning") for it in report.findings):
+        if any(it.code == "weight-set" and it.severity != "note" for it in report.findings):
             raise Error(report, "There are several copies of the weights. Choose the one to load with source_key.")
+        if not report:
+            raise Error(report, refusal)
         assert target.state is not None
         if source.state is not None:
             _refuse_aliases(source.state.values, target.state.values)
@@ -45,8 +47,8 @@ def load(module: torch.nn.Module, weights: Model, flags: Sequence[str], variant:
                 tensor.copy_(torch.frombuffer(weight.read(), dtype=_dtype(weight.dtype)).view(tensor.shape))
         # This copies nothing, but runs the code with which a module derives something from newly loaded weights.
         module.load_state_dict(module.state_dict())
-    with _live.lend_pair(weights, module, variant) as (source, target):
-        proof = run("compare", flags, source.location, target.location)
+    source, target = _live.lend_pair(weights, module, variant)
+    proof = run("compare", flags, source.word, target.word)
     if not proof.passed:
         raise Error(Report(proof), refusal)
     return proof

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from . import _calls, _extras, _live, _native, _options
+from . import _calls, _extras, _live, _native, _options, _outputs
 from ._calls import Call, Input, Named
 from ._commands import compare, run
 from ._live import Model
@@ -35,18 +34,20 @@ def record(
 
     `inputs` is a list of cases, each a tensor, a tuple of arguments or a dict of keywords. The names must be the
     graph's, and are by default those that `export_onnx` gives. The file is safetensors, unless `path` ends in `.pt`,
-    `.pth` or `.npz`. Raises `Error` if the module gives other outputs when it is run again.
+    `.pth` or `.npz`. Raises `Error` if the module gives other outputs when it is run again, and `FileExistsError` if
+    `path` holds anything but a recording.
     """
     _extras.require("record", "torch", "torch")
     destination = Path(_options.location("path", path))
     if destination.suffix not in (".pt", ".pth"):
         _extras.require("record", "torch", "numpy", *["safetensors"] * (destination.suffix != ".npz"))
+    _outputs.claim_for_recording(destination)
     recording: Named = {}
     for number, case in enumerate(run_cases(module, calls_of(module, inputs))):
         outputs = case.outputs if len(output_names or ()) == len(case.outputs) else without_caches(case.outputs)
         named = Case(renamed("input", case.inputs, input_names), renamed("output", outputs, output_names))
         recording |= _entries(str(number), named)
-    with staging(destination) as folder:
+    with _outputs.staging(destination) as folder:
         _save(recording, staged := Path(folder, destination.name))
         staged.replace(destination)
 
@@ -72,11 +73,11 @@ def parity(
         calls = {str(number): call for number, call in enumerate(calls_of(reference, inputs))}
         return concluded(against_module(reference, location, calls, words))
     _extras.offer_onnx_runtime()
-    with _live.lend("reference", reference) as source:
-        if inputs is None:
-            return concluded(run("parity", words, source, location))
-        with _live.lend("inputs", inputs) as given:
-            return concluded(run("parity", [*words, f"--inputs={given}"], source, location))
+    source = _live.lend("reference", reference)
+    if inputs is None:
+        return concluded(run("parity", words, source, location))
+    given = _live.lend("inputs", inputs)
+    return concluded(run("parity", [*words, "--inputs", given], source, location))
 
 
 def against_module(
@@ -99,8 +100,8 @@ def against_module(
         # An exporter drops an input that the graph does not use.
         recording |= _entries(name, Case({key: it for key, it in inputs.items() if key in input_names}, outputs))
     _extras.offer_onnx_runtime()
-    with _live.lend("reference", recording, label=type(module).__name__) as source:
-        return run("parity", flags, source, model)
+    source = _live.lend("reference", recording, label=type(module).__name__)
+    return run("parity", flags, source, model)
 
 
 def calls_of(module: torch.nn.Module, inputs: object) -> list[Call]:
@@ -141,15 +142,6 @@ def renamed(kind: str, tensors: Named, names: Sequence[str] | None) -> Named:
     if not len(tensors) == len(names) == len(set(names)):
         raise ValueError(f"{kind}_names must give one name of its own to each of: {', '.join(tensors)}.")
     return dict(zip(names, tensors.values(), strict=True))
-
-
-def staging(destination: Path) -> tempfile.TemporaryDirectory[str]:
-    """A folder from which a file can replace `destination` in one step."""
-    if destination.is_dir():
-        raise IsADirectoryError(f"{destination} is a folder. Give the path of the file to write.")
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"The folder {destination.parent} does not exist.")
-    return tempfile.TemporaryDirectory(prefix=".samemodel-", dir=destination.parent)
 
 
 def _matched(tensors: Named, names: Sequence[str], known: Mapping[str, str] | None) -> Named:

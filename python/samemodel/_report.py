@@ -58,6 +58,13 @@ class Finding(_Fields):
     message: str
 
 
+class Scope(_Fields):
+    """What a pass proves, and each tolerance or pattern in force."""
+
+    proved: list[Literal["weights", "settings", "training-state", "outputs", "files"]]
+    options: list[str]
+
+
 class Report:
     """All that a call found. It is falsy unless it passed, and prints as the command does."""
 
@@ -71,6 +78,11 @@ class Report:
     @cached_property
     def counts(self) -> Counts:
         return Counts(self._fields["counts"])
+
+    @cached_property
+    def scope(self) -> Scope:
+        """Empty unless the report passed."""
+        return Scope(self._fields.get("scope", {"proved": [], "options": []}))
 
     @cached_property
     def entries(self) -> list[Entry]:

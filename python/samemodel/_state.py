@@ -23,6 +23,9 @@ class State:
     dispensable: set[str] = field(default_factory=set)
     #: Whether `allow_missing_frozen` has been applied.
     heeds_frozen: bool = False
+    config: str | None = None
+    #: Each buffer that no file holds, as it is and as the config builds it.
+    rebuilt: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
     #: Each module, with the prefix of its paths and its state dict.
     _modules: list[tuple[str, torch.nn.Module, dict[str, Any]]] = field(default_factory=list)
 
@@ -47,7 +50,7 @@ class State:
         if is_module(value):
             values = state_dict(value)
             self._modules.append((prefix, value, values))
-            unsaved = _unsaved(value, values)
+            unsaved = unsaved_of(value, values)
             self.incidental.update(prefix + name for name in unsaved)
             values.update(unsaved)
             return values
@@ -64,7 +67,7 @@ def state_dict(module: torch.nn.Module) -> dict[str, Any]:
         return dict(module.state_dict())
 
 
-def _unsaved(module: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def unsaved_of(module: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The buffers and parameters that the state dict holds under no name. Another checkpoint may still have them."""
 
     def view(value: object) -> Hashable:

@@ -6,21 +6,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from . import _native
+from . import _configured, _native
 from ._extras import is_instance
 from ._state import State
 
 
 def pretrained_in(model: Any) -> Any | None:
-    """The transformers model that `model` is, or that it wraps for compiling or for data parallelism."""
-    if is_instance(model, "torch._dynamo.eval_frame", "OptimizedModule"):
-        return pretrained_in(model._orig_mod)
-    if any(is_instance(model, "torch.nn.parallel", name) for name in ("DataParallel", "DistributedDataParallel")):
-        return pretrained_in(model.module)
+    model = _configured.inside(model)
     return model if is_instance(model, "transformers.modeling_utils", "PreTrainedModel") else None
 
 
-def form_like(other: str, variant: str | None, model: Any, live: State) -> State:
+def form_like(other: str | _native.LiveModel, variant: str | None, model: Any, live: State) -> State:
     """`live`, or the saved form of `model` if the names and shapes at `other` fit that better.
 
     Each form is the whole model, so a wrong choice can only fail.

@@ -110,10 +110,11 @@ def test_files_with_one_sha256_are_not_downloaded(samemodel, hub, large_files, w
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
-def test_one_sha256_does_not_vouch_for_other_tensors_of_the_file(samemodel, name):
+def test_one_sha256_does_not_vouch_for_other_tensors_of_the_file(samemodel, hub, name):
+    hub.add("acme/copy", {name: BOTH / name})
     location = f"hf://acme/single@refs/pr/1/{name}"
     swap = ["--rename", "layers.0.*=layers.1.*", "--rename", "layers.1.*=layers.0.*"]
-    report = samemodel("compare", location, location, *swap)
+    report = samemodel("compare", location, f"hf://acme/copy/{name}", *swap)
     assert (report["verdict"], report["counts"]["different"]) == ("different", 4)
 
 

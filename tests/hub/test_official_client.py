@@ -43,7 +43,7 @@ def test_its_cache_is_read_online_and_offline(api, hub, samemodel, keeps_listing
     api.snapshot_download("acme/sharded", cache_dir=cache)
     for listing in [] if keeps_listing else list(cache.glob("*/trees/*")):
         listing.unlink()
-    args = "compare", "hf://acme/sharded", RESHARDED / "new"
+    args = "compare", "hf://acme/sharded", RESHARDED / "new", "--weights-only"
     hub.requests.clear()
     assert samemodel(*args)["verdict"] == "identical"
     assert all("/api/models/" in request.url for request in hub.requests)
@@ -62,3 +62,14 @@ def test_a_cached_file_that_is_cut_short_is_fetched_instead(api, samemodel):
     cached = api.hf_hub_download("acme/single", "pytorch_model.bin", cache_dir=samemodel.home / "hub")
     Path(cached).write_bytes(b"PK")
     assert samemodel("check", "hf://acme/single")["verdict"] == "sound"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("pytorch_model.bin", b"weight", b"wieght"), ("config.json", b"8", b"9")]
+)
+def test_a_cached_file_is_used_only_if_it_has_the_hubs_hash(api, hub, samemodel, tmp_path, name, old, new):
+    true = api.snapshot_download("acme/single", local_dir=tmp_path / "true")
+    cached = Path(api.snapshot_download("acme/single", cache_dir=samemodel.home / "hub"), name)
+    cached.write_bytes(cached.read_bytes().replace(old, new))
+    assert samemodel("compare", "hf://acme/single", true)["verdict"] == "identical"
+    assert samemodel("compare", "hf://acme/single", true, HF_HUB_OFFLINE="1").codes == ["cache"]

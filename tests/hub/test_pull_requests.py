@@ -102,10 +102,12 @@ def test_a_changed_prefix_is_different(review, hub, tmp_path):
     assert review(repository, {"model.safetensors": renamed})["verdict"] == "different"
 
 
-@pytest.mark.parametrize("case", ["tied-weight-dropped", "declared-in-metadata"])
-def test_a_dropped_tie_is_accepted(review, hub, case):
+@pytest.mark.parametrize(
+    ("case", "verdict"), [("tied-weight-dropped", "different"), ("declared-in-metadata", "equivalent")]
+)
+def test_with_no_known_loader_a_dropped_tie_must_be_declared(review, hub, case, verdict):
     repository = hub.add("acme/tied", {"pytorch_model.bin": CASES / "ties" / case / "a.pt"})
-    assert review(repository, {"model.safetensors": CASES / "ties" / case / "b.safetensors"})["verdict"] == "equivalent"
+    assert review(repository, {"model.safetensors": CASES / "ties" / case / "b.safetensors"})["verdict"] == verdict
 
 
 def test_every_file_that_a_loader_could_pick_is_compared(review, hub):

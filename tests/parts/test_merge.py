@@ -106,8 +106,8 @@ DAMAGE = {
     "twice": (lambda text: text + text, "holds more"),
     "a status": (lambda text: text.replace('"status": "identical"', '"status": "close"'), "changed after"),
     "its number": (lambda text: text.replace('"number": 2', '"number": 1'), "changed after"),
-    "a field": (lambda text: text.replace('"rulings"', '"other"'), "rulings"),
-    "the format": (lambda text: text.replace('"format": 1', '"format": 2'), "part format 2"),
+    "a field": (lambda text: text.replace('"stands_alone"', '"other"'), "stands_alone"),
+    "the format": (lambda text: text.replace('"format": 2', '"format": 3'), "part format 3"),
     "the tool": (lambda text: text.replace('"samemodel": "', '"samemodel": "9'), "with one version"),
     "a list": (lambda text: "[1]", "not the report of a part"),
 }

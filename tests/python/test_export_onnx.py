@@ -9,15 +9,16 @@ from torch import nn
 
 import samemodel
 from networks import Calling, Net, Pair, named, nudge
-from samemodel import _export
+from samemodel import _export, _outputs
 
 X = torch.linspace(-1, 1, 6).view(1, 6)
+EARLIER = onnx.ModelProto(metadata_props=[dict(zip(("key", "value"), _outputs.MARK, strict=True))]).SerializeToString()
 
 
 @pytest.fixture
 def path(tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/model.onnx").write_text("what was there")
+    (tmp_path / "out/model.onnx").write_bytes(EARLIER)
     return tmp_path / "out/model.onnx"
 
 
@@ -31,7 +32,7 @@ def assert_computes(path, module):
 def refusal(module, path, error=samemodel.Error, match=None, **options):
     with pytest.raises(error, match=match) as caught:
         samemodel.export_onnx(module, X, path, **options)
-    assert [(it.name, it.read_text()) for it in path.parent.iterdir()] == [("model.onnx", "what was there")]
+    assert [(it.name, it.read_bytes()) for it in path.parent.iterdir()] == [("model.onnx", EARLIER)]
     return caught.value
 
 
@@ -224,3 +225,22 @@ def test_weights_that_are_other_tensors_of_the_module_are_refused(tmp_path):
     with pytest.raises(ValueError, match="Pass a clone"):
         samemodel.export_onnx(model, torch.randn(2, 2), tmp_path / "model.onnx", weights=crossed)
     assert not torch.equal(model[0].weight, model[1].weight)
+
+
+def test_only_an_earlier_export_is_replaced(path, tmp_path, monkeypatch):
+    checkpoint, foreign = tmp_path / "last.pt", tmp_path / "foreign.onnx"
+    torch.save(Net().state_dict(), checkpoint)
+    torch.onnx.export(Net().eval(), (X,), foreign, external_data=False, verbose=False)
+    for _ in range(2):
+        assert samemodel.export_onnx(Net(), X, path)
+    for target, weights in [(checkpoint, None), (checkpoint, checkpoint), (foreign, None), (path, path)]:
+        before = target.read_bytes()
+        with pytest.raises(FileExistsError):
+            samemodel.export_onnx(Net(), X, target, weights)
+        assert target.read_bytes() == before
+
+    monkeypatch.setattr(_export, "SINGLE_FILE_BYTES", 1000)
+    (side_file := tmp_path / "large.onnx.data").write_text("notes")
+    with pytest.raises(FileExistsError):
+        samemodel.export_onnx(nn.Linear(6, 500), X, tmp_path / "large.onnx")
+    assert side_file.read_text() == "notes"

@@ -27,8 +27,9 @@ def test_every_kind_of_side_compares_with_every_other(file):
     net = Net()
     save_file(net.state_dict(), file)
     sides = [net, net.state_dict(), {name: it.numpy() for name, it in net.state_dict().items()}, file, str(file)]
+    save_file(net.state_dict(), copy := file.with_name("copy.safetensors"))
     for source in sides:
-        for export in sides:
+        for export in [*sides[:3], copy, str(copy)]:
             report = samemodel.compare(source, export)
             assert (report.verdict, report.counts.identical) == ("identical", 9)
         other = Net()

@@ -164,3 +164,14 @@ def test_a_file_that_is_no_graph_is_an_error(tmp_path):
     torch.save(Net().state_dict(), tmp_path / "net.pt")
     with pytest.raises(samemodel.Error, match="is not an ONNX model"):
         samemodel.parity(Net(), tmp_path / "net.pt", [X])
+
+
+@pytest.mark.parametrize("name", ["last.pt", "last.safetensors"])
+def test_only_an_earlier_recording_is_replaced(name, tmp_path):
+    for _ in range(2):
+        samemodel.record(Net(), [X], tmp_path / name)
+    torch.save(Net().state_dict(), tmp_path / name)
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(FileExistsError, match="not a recording"):
+        samemodel.record(Net(), [X], tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before

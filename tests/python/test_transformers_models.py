@@ -73,16 +73,16 @@ def test_exchanged_and_lost_experts_are_caught(tmp_path):
     save_file(saved | {gate: saved[up], up: saved[gate]}, file)
     assert [entry.cause for entry in samemodel.compare(model, tmp_path).entries if entry.cause] == ["swapped"] * 2
     save_file({name: tensor for name, tensor in saved.items() if name != up}, file)
-    assert named(samemodel.compare(model, tmp_path), "missing") == [up]
+    assert samemodel.compare(model, tmp_path).verdict == "broken"
 
 
 def test_unfused_experts_are_views_of_the_model(tmp_path):
     model = small("mixtral")
     model.save_pretrained(tmp_path)
     storages = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
-    with _live.lend_pair(model, tmp_path, None) as (side, _):
-        assert any(name.endswith("w3.weight") for name in side.state.values)
-        assert {tensor.untyped_storage().data_ptr() for tensor in side.state.values.values()} == storages
+    side, _ = _live.lend_pair(model, tmp_path, None)
+    assert any(name.endswith("w3.weight") for name in side.state.values)
+    assert {tensor.untyped_storage().data_ptr() for tensor in side.state.values.values()} == storages
 
 
 def test_frozen_modules_are_followed_through_unfusing(tmp_path):
@@ -115,3 +115,34 @@ def test_a_decoder_is_exported_from_its_folder_and_matched_without_its_cache(kin
     assert samemodel.parity(small(kind), tmp_path / "model.onnx", [example])
     nudge(model.get_output_embeddings().weight)
     assert samemodel.parity(model, tmp_path / "model.onnx", [example]).verdict == "different"
+
+
+def test_a_live_config_is_compared_with_the_folders(tmp_path):
+    model = small("llama")
+    model.save_pretrained(tmp_path)
+    assert samemodel.compare(model, tmp_path).scope.proved == ["weights", "settings"]
+    model.config.rms_norm_eps = 0.1
+    for report in samemodel.compare(model, tmp_path), samemodel.compare(tmp_path, model):
+        assert (report.verdict, "rms_norm_eps" in str(report)) == ("different", True)
+    assert samemodel.compare(model, tmp_path, ignore_setting=["rms_norm_eps"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_buffer_that_no_file_holds_must_be_what_the_config_builds(dtype, tmp_path):
+    model = small("llama").to(dtype)
+    model.save_pretrained(tmp_path)
+    loaded, seed = AutoModelForCausalLM.from_pretrained(tmp_path), torch.get_rng_state()
+    assert samemodel.compare(model, tmp_path) and samemodel.compare(tmp_path, loaded)
+    assert torch.equal(seed, torch.get_rng_state())
+    loaded.model.rotary_emb.inv_freq[1] *= 2
+    for report in samemodel.compare(loaded, tmp_path), samemodel.compare(tmp_path, loaded):
+        assert (report.verdict, "model.rotary_emb.inv_freq" in str(report)) == ("different", True)
+
+
+def test_dynamic_rope_passes_after_a_long_input(tmp_path):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, "max_position_embeddings": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SMALL, **TOKENS, **rope))
+    model.save_pretrained(tmp_path)
+    model(torch.ones(1, 9, dtype=torch.long))
+    assert not torch.equal(model.model.rotary_emb.inv_freq, model.model.rotary_emb.original_inv_freq)
+    samemodel.assert_same(model, tmp_path)

@@ -25,11 +25,8 @@ Report = dict[str, Any]
 # What was looked at, what was found, and what was expected.
 Observation = tuple[str, object, object]
 
-# The published file holds each layer's causal mask, which transformers no longer saves.
-IGNORE_MASKS = ("--ignore", "h.*.attn.bias")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
-T5_UNUSED_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 MOST_RULES_FOR_THE_PORT = 16
 
 # One model of each family, with the Auto class that saves its tokenizer or preprocessor.
@@ -39,10 +36,10 @@ FAMILIES = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoTokenizer",
     SMOLLM: "AutoTokenizer",
     WHISPER: "AutoProcessor",
+    "google-bert/bert-base-uncased": "AutoTokenizer",
 }
 PUBLISHED = [
     *FAMILIES,
-    "google-bert/bert-base-uncased",
     "google/flan-t5-small",
     "sentence-transformers/all-MiniLM-L6-v2",
     "facebook/dinov2-small",
@@ -80,14 +77,14 @@ def one_flipped_bit(report: Report, name: str, index: tuple[int, int]) -> Iterat
 
 def gpt2(trial: Trial) -> Iterator[Observation]:
     source = prepare.state_dict(trial.work, GPT2)
-    report = trial.report("compare", source, published(GPT2) / "model.safetensors", *IGNORE_MASKS)
+    report = trial.report("compare", source, published(GPT2) / "model.safetensors")
     yield "verdict", report["verdict"], "equivalent"
     yield "ignored", report["counts"]["ignored"], 12
 
 
 def gpt2_bit(trial: Trial) -> Iterator[Observation]:
     source = prepare.gpt2_with_flipped_bit(trial.work)
-    report = trial.report("compare", source, published(GPT2) / "model.safetensors", *IGNORE_MASKS)
+    report = trial.report("compare", source, published(GPT2) / "model.safetensors")
     yield from one_flipped_bit(report, *prepare.GPT2_FLIP)
 
 
@@ -100,7 +97,7 @@ def large_bit(trial: Trial) -> Iterator[Observation]:
 
 def t5(trial: Trial) -> Iterator[Observation]:
     report = trial.report("compare", prepare.state_dict(trial.work, T5), published(T5) / "model.safetensors")
-    yield "failing tensors", failing(report), [("extra", T5_UNUSED_BIAS)]
+    yield "failing tensors", failing(report), []
 
 
 def port(trial: Trial) -> Iterator[Observation]:
@@ -120,17 +117,11 @@ def sound(trial: Trial) -> Iterator[Observation]:
 
 
 def saved_again(trial: Trial) -> Iterator[Observation]:
-    # What transformers drops on loading is a true difference, so it is left out by name.
-    dropped = {
-        GPT2: IGNORE_MASKS,
-        T5: ("--ignore", T5_UNUSED_BIAS),
-        SMOLLM: ("--ignore-setting", "pre_tokenizer"),  # The stage that splits digits.
-        WHISPER: ("--ignore-setting", "normalizer.json"),
-    }
     for repo, processor in FAMILIES.items():
-        again = prepare.saved_again(trial.work, repo, processor)
-        report = trial.report("compare", published(repo), again, *dropped.get(repo, ()))
-        yield repo, (report["passed"], alarms(report, "error", "warning")), (True, [])
+        report = trial.report("compare", published(repo), prepare.saved_again(trial.work, repo, processor))
+        # Saving loses the stage of this tokenizer that splits digits.
+        expected = (False, [True]) if repo == SMOLLM else (True, [])
+        yield repo, (report["passed"], ["x =  1234" in it for it in alarms(report, "error")]), expected
 
 
 def onnx_weights(trial: Trial) -> Iterator[Observation]:

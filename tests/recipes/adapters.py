@@ -64,13 +64,28 @@ def proved(*changed):
     yield step(line, 1, "different", counts={"different": len(changed)}, says=["not applied"])
 
 
-def fails_without(**settings):
+def fails_without(code="different", **settings):
     """The same merge fails under a copy of the adapter with other settings, so those settings were read."""
     factors = "adapter_model.safetensors"
     with_folder(f"other/{factors}").write_bytes(Path("adapter", factors).read_bytes())
     Path("other/adapter_config.json").write_text(Path(CONFIG).read_text())
     edit_json("other/adapter_config.json", lambda config: config.update(settings))
-    return step(MERGE.replace("--adapter adapter", "--adapter other"), 1, "different")
+    return step(MERGE.replace("--adapter adapter", "--adapter other"), 1, "different", codes=[code])
+
+
+def dora_proved(targets, changed, dtype=torch.float32, **options):
+    """PEFT's merge passes, and its merge of the same factors without the magnitudes fails."""
+    merged = merge(targets, dtype, use_dora=True, **options)
+    base = base_model().to(dtype)
+    base.load_state_dict(safetensors.torch.load_file("base.safetensors"))
+    config = peft.LoraConfig.from_pretrained("adapter")
+    config.use_dora = False
+    plain = peft.PeftModel.from_pretrained(base, "adapter", config=config).merge_and_unload().state_dict()
+    assert not any(torch.allclose(plain[name], merged[name], atol=0.02) for name in changed)
+    save_st(plain, "plain.safetensors")
+    yield from proved(*changed)
+    line, entries = MERGE.replace("merged", "plain"), dict.fromkeys(changed, differs())
+    yield step(line, 1, "different", counts={"different": len(changed)}, entries=entries)
 
 
 QV = [f"layers.{n}.{part}.weight" for n in range(2) for part in "qv"]
@@ -132,7 +147,7 @@ def fan_in_fan_out():
     """GPT-2's Conv1D holds its matrix transposed. This one is square, so only the setting tells."""
     merge(["c_attn"], fan_in_fan_out=True)
     yield from proved("c_attn.weight")
-    yield fails_without(fan_in_fan_out=False)
+    yield fails_without("unrelated", fan_in_fan_out=False)
 
 
 @case
@@ -173,10 +188,35 @@ def half_precision_base():
 
 
 @case
-def dora_is_refused():
+def dora():
+    """DoRA rescales each row to a trained magnitude, which a merge as plain LoRA leaves out."""
+    yield from dora_proved(("q", "v"), QV)
+
+
+@case
+def dora_fan_in_fan_out():
+    """In GPT-2's Conv1D the magnitudes belong to the columns. This one is square, so only the setting tells."""
+    yield from dora_proved(["c_attn"], ["c_attn.weight"], fan_in_fan_out=True)
+
+
+@case
+def dora_convolutions():
+    """A kernel has one magnitude for each output channel."""
+    targets = ["conv1d", "conv", "pointwise"]
+    yield from dora_proved(targets, [f"{name}.weight" for name in targets])
+
+
+@case
+def dora_half_precision():
+    """The rounding of a DoRA merge into bf16 does not hide a merge as plain LoRA."""
+    yield from dora_proved(("q", "v"), QV, dtype=torch.bfloat16)
+
+
+@case
+def unknown_variant_is_refused():
     """A variant that is not computed is named, and gives no verdict."""
-    merge(use_dora=True)
-    yield step(MERGE, 2, "error", says=["DoRA"])
+    merge(lora_bias=True)
+    yield step(MERGE, 2, "error", says=["lora_bias"])
 
 
 @case
@@ -223,7 +263,7 @@ def faint_adapter():
         yield step(line.format(name), 1, "different", says=["not applied"])
     save_st({}, "empty/adapter_model.safetensors")
     Path("empty/adapter_config.json").write_bytes(Path("float32/adapter_config.json").read_bytes())
-    yield step("compare float32.safetensors float32.safetensors --adapter empty", 2, "error")
+    yield step("compare float32.safetensors float32.safetensors --adapter empty", 2, "error", codes=["adapter"])
 
 
 @case

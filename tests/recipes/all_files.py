@@ -1,11 +1,14 @@
 """Training checkpoints compared whole: --all-files, and the summary by kind of state."""
 
+import copy
 import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
+import transformers as tf
+from safetensors.torch import load_file
 from torch import nn
 
 from kit import (
@@ -13,9 +16,12 @@ from kit import (
     MISSING,
     as_saved_on_windows,
     case,
+    copy_of,
     differs,
     edit_json,
     nudged,
+    passes,
+    read_json,
     save_shards,
     save_st,
     step,
@@ -23,6 +29,7 @@ from kit import (
     with_folder,
     write_json,
 )
+from loader_kit import decoder
 
 
 def trained(reset_at=None):
@@ -59,7 +66,7 @@ def kinds_of_state():
     torch.save(trained(), "a.pt")
     torch.save(trained(reset_at=2), "reset.pt")
     same = r"parameters same \(7\), optimizer state same .*scheduler same .*scaler same .*random state same \(1\)\.$"
-    yield step("compare a.pt a.pt", 0, "identical", says=[same])
+    yield step(f"compare a.pt {copy_of('a.pt')}", 0, "identical", says=[same])
     blame = r"Not restored: the optimizer state \(optimizer.state.\{0..3\}.step\)\. Drifted as a result: parameters"
     yield step("compare a.pt reset.pt", 1, "different", says=[blame, "scheduler same"])
 
@@ -93,7 +100,7 @@ def no_false_alarm():
     state = trained()
     for folder, version in (("a", "4.0"), ("b", "5.0")):
         save_folder(folder, state)
-        write_json(f"{folder}/config.json", {"model_type": "gpt2", "transformers_version": version})
+        write_json(f"{folder}/config.json", {"model_type": "generator", "transformers_version": version})
         Path(f"{folder}/train.log").write_text(version)
         Path(f"{folder}/scalars.json").write_text('{"loss": 1}\n{"loss": 2}\n')
     Path("b/model.safetensors").unlink()
@@ -121,12 +128,62 @@ def other_files():
     Path("cursor/cursor.txt").write_text("6")
     yield whole("cursor", 1, "different", entries={"cursor.txt": differs()})
     Path("cut/state.json").write_text('{"step": 2')
-    yield step("compare cut cut --all-files", 1, "broken", says=["state.json"])
+    yield step(f"compare cut {copy_of('cut')} --all-files", 1, "broken", says=["state.json"])
     Path("text/notes.txt").write_text("6")
-    yield whole("text --strict", 1, "identical", passed=False, says=["notes.txt"])
+    yield whole("text", 2, "error", says=["notes.txt.*--ignore"])
     yield whole("text --strict --ignore notes.txt", 0, "identical", passed=True)
     write_json("setting/tokenizer/tokenizer_config.json", {"padding_side": "right"})
     yield whole("setting", 1, "different", says=["padding_side"])
     shutil.rmtree("no-settings/tokenizer")
     yield whole("no-settings", 1, "different", says=["tokenizer/tokenizer_config.json: missing"])
     yield whole("no-settings --weights-only", 0, "identical")
+
+
+@case
+def text_state_under_all_files():
+    """A text file that says where the data stream stands differs; a log may."""
+    state = tensors()
+    for folder, shard, seconds in (("a", 3, 41), ("b", 3, 44), ("c", 0, 44)):
+        save_st(state, f"{folder}/model.safetensors")
+        Path(folder, "stream.yaml").write_text(f"shard: {shard}\nrow: 512\n")
+        Path(folder, "train.log").write_text(f"finished in {seconds} s\n")
+    yield passes("compare a b --all-files")
+    yield step("compare a c --all-files", 2, "error", says=[r"stream\.yaml"])
+    yield passes("compare a c --all-files --ignore stream.yaml")
+
+
+@case
+def trainer_runs_differ_in_timings():
+    """Two equal Trainer runs record other timings and folders; another step count is a real difference."""
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(16, (4, 6))]
+    start = decoder(num_hidden_layers=1)
+    for folder in ("first", "second"):
+        trainer = tf.Trainer(
+            copy.deepcopy(start),
+            tf.TrainingArguments(
+                folder,
+                max_steps=2,
+                per_device_train_batch_size=2,
+                eval_strategy="steps",
+                eval_steps=1,
+                logging_steps=1,
+                save_steps=2,
+                use_cpu=True,
+                report_to=[],
+                disable_tqdm=True,
+                optim="sgd",
+            ),
+            train_dataset=rows,
+            eval_dataset=rows,
+        )
+        trainer.save_metrics("train", trainer.train().metrics)
+        trainer.save_metrics("eval", trainer.evaluate())
+        trainer.save_state()
+    first, second = (load_file(f"{folder}/checkpoint-2/model.safetensors") for folder in ("first", "second"))
+    assert all(torch.equal(value, second[name]) for name, value in first.items())
+    assert read_json("first/all_results.json") != read_json("second/all_results.json")
+    write_json("rewound.json", read_json("second/checkpoint-2/trainer_state.json") | {"global_step": 1})
+    yield passes("compare first/checkpoint-2 second/checkpoint-2 --all-files")
+    yield passes("compare first second --all-files")
+    yield {"overwrite": "second/checkpoint-2/trainer_state.json", "with": "rewound.json"}
+    yield step("compare first second --all-files", 1, "different", says=["global_step"])

@@ -164,17 +164,16 @@ def which_weight_set():
 
 @case
 def live_or_averaged():
-    """Either copy may match, with a warning. A mixture of the two matches neither."""
+    """The average passes, and the live copy only when it is named. A mixture of the two matches neither."""
     live = tensors()
     ema = averaged(live)
     torch.save({"live_net": live, "ema": {"module": ema, "decay": 0.99}}, "a.pt")
     for name, state in {"live": live, "ema": ema, "mixed": live | {"fc2.weight": ema["fc2.weight"]}}.items():
         save_st(state, f"{name}.safetensors")
     save_st(cast(ema, torch.bfloat16), "rounded-ema.safetensors")
-    yield step("compare a.pt live.safetensors", 0, PASSES, counts={"compared": 3}, says=["live_net"])
+    yield step("compare a.pt live.safetensors", 2, "error", says=["`ema`.*--source-key live_net"])
     yield step("compare a.pt ema.safetensors", 0, PASSES, counts={"compared": 3}, says=[r"\bema\b"])
     yield step("compare a.pt rounded-ema.safetensors --allow-cast", 0, "close")
-    yield step("compare a.pt live.safetensors --strict", 1, PASSES, passed=False)
     yield step("compare a.pt mixed.safetensors", 1, "different", counts={"different": 1})
     yield identical(3, "compare a.pt live.safetensors --source-key live_net")
 
@@ -256,4 +255,4 @@ def paths_that_collide():
         torch.save({"net": {1: x, "1": y}}, f"{file}-keys.pt")
     for kind in ("dots", "keys"):
         for changed in "xy":
-            yield step(f"compare a-{kind}.pt {changed}-{kind}.pt", [1, 2])
+            yield step(f"compare a-{kind}.pt {changed}-{kind}.pt", [1, 2], codes=["few-elements"])

@@ -10,6 +10,7 @@ import torch
 from kit import (
     PAIR,
     case,
+    copy_of,
     prefixed,
     refused,
     rezip,
@@ -109,7 +110,7 @@ def inconsistent_safetensors():
 def unknown_dtype():
     """A dtype from a later safetensors gives no verdict."""
     write_safetensors("a.safetensors", [("v", "F32", [1], 0, 4), ("w", "F7_E3M3", [8], 4, 11)], bytes(11))
-    yield refused("compare a.safetensors a.safetensors", "F7_E3M3")
+    yield refused(f"compare a.safetensors {copy_of('a.safetensors')}", "F7_E3M3")
 
 
 @case
@@ -177,7 +178,7 @@ def weights_without_values():
 def meta_tensors_never_pass():
     """Two tensors without values are not known to be equal."""
     torch.save(tensors() | {"out.weight": torch.empty(3, 4, device="meta")}, "a.pt")
-    yield refused("compare a.pt a.pt", "out.weight")
+    yield refused(f"compare a.pt {copy_of('a.pt')}", "out.weight")
 
 
 @case
@@ -192,16 +193,17 @@ def one_nan_in_each_dtype():
 
 @case
 def warnings_of_check():
-    """Infinities, all-zero matrices and wrapper prefixes are warnings; a zero bias or a NaN loss is nothing."""
+    """All-zero matrices and wrapper prefixes are warnings, infinity is an error, a zero bias or NaN loss nothing."""
     state = tensors()
     suspects = {
-        "fc1.weight": state | {"fc1.weight": state["fc1.weight"].index_fill(0, torch.tensor(1), torch.inf)},
-        "fc2.weight": state | {"fc2.weight": torch.zeros(16, 16)},
-        "_orig_mod": prefixed(state, "_orig_mod."),
+        ("fc2.weight", "zeros"): state | {"fc2.weight": torch.zeros(16, 16)},
+        ("_orig_mod", "wrapper"): prefixed(state, "_orig_mod."),
     }
-    for n, (culprit, suspect) in enumerate(suspects.items()):
+    for n, ((culprit, code), suspect) in enumerate(suspects.items()):
         save_st(suspect, f"{n}.safetensors")
         yield step(f"check {n}.safetensors", 0, "sound", says=[culprit])
-        yield step(f"check {n}.safetensors --strict", 1, "sound", passed=False)
+        yield step(f"check {n}.safetensors --strict", 1, "sound", passed=False, codes=["strict", code])
+    save_st(state | {"fc1.weight": state["fc1.weight"].index_fill(0, torch.tensor(1), torch.inf)}, "inf.safetensors")
+    yield step("check inf.safetensors", 1, "broken", says=["fc1.weight: holds infinity"])
     torch.save({"model": state | {"fc1.bias": torch.zeros(3)}, "best_loss": float("nan")}, "ordinary.pt")
     yield step("check ordinary.pt --strict", 0, "sound")

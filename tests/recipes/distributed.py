@@ -23,6 +23,7 @@ from kit import (
     MISSING,
     PASSES,
     case,
+    copy_of,
     differs,
     equivalent,
     identical,
@@ -117,7 +118,7 @@ def any_sharding():
     save(state, "later", beside={"step": 201})
     for folder in ("rows", "columns", "grid", "hybrid"):
         yield from holds_small(folder)
-        yield identical(4, f"compare {folder} columns")
+        yield identical(4, f"compare {folder} {copy_of(folder) if folder == 'columns' else 'columns'}")
     yield identical(3, "compare b.safetensors grid/.metadata")
     yield step("compare rows later", 1, "different", entries={"step": differs()})
     yield step("inspect grid --stats", 0, "sound", prints=[r"embed\.weight.*f32.*11.*7", r"step.*200"])
@@ -137,7 +138,7 @@ def every_writer():
     on_ranks(3, lambda _: dcp.save(spread(state, COLUMNS), storage_writer=writer))
     for folder in ("zstd", "safetensors", "file-per-chunk", "per-rank"):
         yield from holds_small(folder)
-        yield identical(4, f"compare {folder} zstd")
+        yield identical(4, f"compare {folder} {copy_of(folder) if folder == 'zstd' else 'zstd'}")
     yield from holds_small("hugging-face")
 
     rewritten("cut", "__1_0.distcp", lambda data: data[:-1], "safetensors")
@@ -176,13 +177,13 @@ def pipeline_stages():
 
 @case
 def export_inside_its_checkpoint():
-    """A folder stands for the export that was saved into it, which must not pass in silence for a proof."""
+    """A folder stands for the export that was saved into it, so comparing the two is refused."""
     state = small()
     save(state, "run")
     save_st(state | {"out.bias": nudged(state["out.bias"])}, "run/model.safetensors")
     write_json("run/config.json", {})
     for line in ("compare run ./run/model.safetensors", "compare run/model.safetensors run"):
-        yield step(f"{line} --strict", 1, "identical", says=["compared with itself.*path of .metadata"])
+        yield step(line, 2, "error", says=["compared with itself.*path of .metadata"])
     yield step("compare run/.metadata run/model.safetensors", 1, "different", entries={"out.bias": differs()})
 
 
@@ -274,7 +275,7 @@ def faults():
     }.items():
         yield from is_broken(folder, says)
     yield step("check retyped", 1, "broken", says=["holds f32.*i32"])
-    yield step("inspect lost", 1, "broken")
+    yield step("inspect lost", 1, "broken", codes=["lost-shard"])
     yield step("inspect exchanged", 0, "sound")
     yield step("compare extension b.safetensors", 2, "error", entries={"embed.weight": {"status": "unread"}})
 
@@ -330,7 +331,8 @@ def training_run():
     yield step("compare trainer short.safetensors", 1, "different", counts={"missing": 1})
     yield step("compare step-2 joined.pt", 0, "identical")
     yield step("compare step-1 step-2", 1, "different", entries={"app.optim.state.0.weight.exp_avg": differs()})
-    yield step("compare released b.safetensors", 0, "identical", says=["Not read.*ranks/.metadata"])
+    yield step("compare released b.safetensors", 1, "different", counts={"identical": 4, "missing": 4}, says=["ranks"])
+    yield identical(4, "compare released b.safetensors --ignore ranks.*")
 
 
 @case

@@ -8,6 +8,7 @@ from kit import (
     PAIR,
     case,
     cast,
+    copy_of,
     differs,
     equivalent,
     identical,
@@ -111,14 +112,14 @@ def complex_widths():
     values = torch.view_as_complex(parts)
     for name, dtype in {"c32": torch.complex32, "bc32": torch.bcomplex32, "c128": torch.complex128}.items():
         torch.save({"z": values.to(dtype)}, f"{name}.pt")
-        yield identical(1, f"compare {name}.pt {name}.pt")
+        yield identical(1, f"compare {name}.pt {copy_of(f'{name}.pt')}")
         yield step(f"compare {name}.pt b.safetensors", 0, "equivalent", entries={"z": equivalent("cast")})
         entries = {"z": differs(mismatched=1, first_index=[3])}
         yield step(f"compare {name}.pt imaginary.safetensors", 1, "different", entries=entries)
     save_st({"z": values})
     save_st({"z": torch.view_as_complex(nudged(parts, 7))}, "imaginary.safetensors")
     save_st({"z": values.real}, "real.safetensors")
-    yield step("compare b.safetensors real.safetensors --allow-cast", 1, "different")
+    yield step("compare b.safetensors real.safetensors --allow-cast", 1, "different", codes=["different"])
 
 
 @case
@@ -139,7 +140,7 @@ def negative_zero():
     source, export = ({n: torch.tensor([1, zero]).to(getattr(torch, n)) for n in dtypes} for zero in (0.0, -0.0))
     save_pair(source, export)
     yield step(PAIR, 0, "equivalent", counts={"equivalent": len(dtypes)})
-    yield step(PAIR + " --require identical", 1, "equivalent", passed=False)
+    yield step(PAIR + " --require identical", 1, "equivalent", passed=False, codes=["require"])
 
 
 @case

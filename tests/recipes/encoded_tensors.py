@@ -6,6 +6,7 @@ from kit import (
     PAIR,
     PASSES,
     case,
+    copy_of,
     differs,
     nudged,
     save_pair,
@@ -18,7 +19,7 @@ def against_dense(encoded, dense):
     """Each tensor passes against PyTorch's decoding of it, and fails when one value of that is changed."""
     save_pair(encoded, dense)
     save_st({name: nudged(value, -2) for name, value in dense.items()}, "changed.safetensors")
-    yield step("compare a.pt a.pt", 0, PASSES, counts={"compared": len(dense)})
+    yield step(f"compare a.pt {copy_of('a.pt')}", 0, PASSES, counts={"compared": len(dense)})
     yield step(PAIR, 0, PASSES, counts={"compared": len(dense)})
     yield step("compare a.pt changed.safetensors", 1, "different", entries=dict.fromkeys(dense, differs(mismatched=1)))
 

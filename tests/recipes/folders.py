@@ -199,7 +199,7 @@ def pipeline_folder():
             f"{folder}/model_index.json", {"unet": ["diffusers", "UNet2DModel"], "vae": ["diffusers", "AutoencoderKL"]}
         )
     yield step("compare old new", 0, "identical", counts={"compared": 22})
-    yield step("compare old bad", 1, "different")
+    yield step("compare old bad", 1, "different", codes=["unrelated"])
 
 
 @case

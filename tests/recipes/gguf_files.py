@@ -25,17 +25,22 @@ from kit import (
 LAYER = {
     "self_attn.q_proj": ("attn_q", (32, 32)),
     "self_attn.k_proj": ("attn_k", (16, 32)),
+    "self_attn.v_proj": ("attn_v", (16, 32)),
+    "self_attn.o_proj": ("attn_output", (32, 32)),
+    "mlp.gate_proj": ("ffn_gate", (4, 32)),
+    "mlp.up_proj": ("ffn_up", (4, 32)),
     "mlp.down_proj": ("ffn_down", (32, 4)),
     "input_layernorm": ("attn_norm", (32,)),
+    "post_attention_layernorm": ("ffn_norm", (32,)),
 }
-MODULES = {"model.embed_tokens": ("token_embd", (6, 32))} | {
+MODULES = {"model.embed_tokens": ("token_embd", (6, 32)), "model.norm": ("output_norm", (32,))} | {
     f"model.layers.0.{name}": (f"blk.0.{short}", shape) for name, (short, shape) in LAYER.items()
 }
 Q, K, NORM = (f"blk.0.{name}.weight" for name in ("attn_q", "attn_k", "attn_norm"))
 
 
 def source(model_type="llama", dtype=torch.bfloat16):
-    """Writes part of a decoder, and returns its tensors under GGUF's names but as they are stored."""
+    """Writes a decoder of one layer, and returns its tensors under GGUF's names but as they are stored."""
     state = {f"{name}.weight": (torch.randn(shape) * 0.1).to(dtype) for name, (_, shape) in MODULES.items()}
     save_st(state, "hf/model.safetensors")
     sizes = {"hidden_size": 32, "intermediate_size": 4, "num_hidden_layers": 1, "max_position_embeddings": 64}
@@ -136,13 +141,15 @@ def folders():
     shutil.copytree("one", "many")
     Path("many/model.gguf").rename("many/model-BF16.gguf")
     write("many/F16/model.gguf", tensors | {NORM: tensors[NORM] * 2})
-    yield step("compare hf one --strict", 0, "equivalent", says=["Not read.*mmproj"])
+    yield step("compare hf one", 0, "equivalent", says=["Not read.*mmproj"])
     yield step("check many", 2, "error", says=["several GGUF models: model-BF16.gguf, F16/model.gguf"])
     yield step("compare hf many --variant bf16", 0, "equivalent")
     yield step("compare hf many --variant F16", 1, "different", counts={"different": 1, "missing": 0})
     yield step("check one --variant Q8_0", 2, "error", says=["Q8_0"])
-    shutil.copy("one/model.gguf", "hf")
-    yield step("compare hf hf/model.gguf --strict", 0, "equivalent", says=["Not read.*model.gguf"])
+    shutil.copytree("hf", "both")
+    shutil.copy("one/model.gguf", "both")
+    yield step("compare both both/model.gguf", 0, "equivalent", says=["Not read.*model.gguf"])
+    yield step("compare both both/model.gguf --strict", 1, "equivalent", codes=["strict", "skipped-file"])
 
 
 @case
@@ -154,7 +161,7 @@ def steps_left_out():
     write("unpermuted-q8.gguf", tensors, matrices=Type.Q8_0)
     names = {f"{short}.weight": f"{name}.weight" for name, (short, _) in MODULES.items()}
     write("unnamed.gguf", {names[name]: values for name, values in tensors.items()})
-    yield step("compare hf good.gguf --strict", 0, "equivalent", counts={"compared": 5})
+    yield step("compare hf good.gguf --strict", 0, "equivalent", counts={"compared": 11})
     yield step("compare hf/model.safetensors good.gguf", 0, "equivalent", says=["metadata .* was not compared"])
     for line in ("hf unpermuted.gguf", "unpermuted.gguf hf", "hf unpermuted-q8.gguf --allow-quantized"):
         yield step(f"compare {line}", 1, "different", counts={"different": 2}, says=["`permute` step was left out"])
@@ -165,15 +172,16 @@ def steps_left_out():
 def casts():
     """A narrower type needs --allow-cast, in either direction and after the offset too."""
     tensors = source("gemma", torch.float32)
-    write("f32.gguf", tensors | {NORM: tensors[NORM] + 1}, "gemma", Type.F32)
+    norms = {name: values + 1 for name, values in tensors.items() if "norm" in name}
+    write("f32.gguf", tensors | norms, "gemma", Type.F32)
     file = File("f32.gguf")
     file.types = dict.fromkeys(file.types, Type.F16)
     file.save("f16.gguf")
     yield step("compare hf f32.gguf", 0, "equivalent")
     yield step("compare f32.gguf hf", 0, "equivalent")
-    yield step("compare hf f16.gguf", 1, "different", counts={"different": 5}, entries={NORM: differs("rounded")})
-    yield step("compare hf f16.gguf --allow-cast", 0, "close", counts={"close": 5})
-    yield step("compare f32.gguf f16.gguf --allow-cast", 0, "close", counts={"close": 5})
+    yield step("compare hf f16.gguf", 1, "different", counts={"different": 11}, entries={NORM: differs("rounded")})
+    yield step("compare hf f16.gguf --allow-cast", 0, "close", counts={"close": 11})
+    yield step("compare f32.gguf f16.gguf --allow-cast", 0, "close", counts={"close": 11})
 
 
 @case

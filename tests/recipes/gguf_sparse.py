@@ -26,12 +26,12 @@ def write(path, metadata, tensors):
 
 def pair(metadata=(), **folders):
     """good.gguf, and a folder for each change to the config."""
-    embedding = torch.randn(len(TOKENS), 4)
+    embedding, norm = torch.randn(len(TOKENS), 4), torch.randn(4)
     for folder, change in folders.items():
-        save_st({"model.embed_tokens.weight": embedding}, f"{folder}/model.safetensors")
+        save_st({"model.embed_tokens.weight": embedding, "model.norm.weight": norm}, f"{folder}/model.safetensors")
         write_json(f"{folder}/config.json", CONFIG | {"vocab_size": len(TOKENS), "sliding_window": None} | change)
     sizes = {f"llama.{key}": value for key, value in SIZES.items()}
-    write("good.gguf", sizes | dict(metadata), {"token_embd.weight": embedding})
+    write("good.gguf", sizes | dict(metadata), {"token_embd.weight": embedding, "output_norm.weight": norm})
     return File()
 
 
@@ -41,8 +41,8 @@ def untied():
     untied = {"tie_word_embeddings": False}
     classes = {"causal": "MistralForCausalLM", "headless": "MistralModel"}
     pair(tied={"tie_word_embeddings": True}, **{name: untied | {"architectures": [it]} for name, it in classes.items()})
-    for line in ("compare {} good.gguf", "compare good.gguf {}"):
-        yield step(line.format("causal"), 1, "different", says=["random"])
+    for line, verdict in {"compare {} good.gguf": "different", "compare good.gguf {}": "broken"}.items():
+        yield step(line.format("causal"), 1, verdict, says=["random"])
         yield step(line.format("tied"), 0, "equivalent")
         yield step(line.format("headless"), 0, "equivalent")
 

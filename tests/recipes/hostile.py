@@ -12,6 +12,7 @@ import torch
 
 from kit import (
     case,
+    copy_of,
     refused,
     rezip,
     save_deflated,
@@ -24,7 +25,7 @@ STORAGE = object()
 
 def refused_by_all(*files):
     for file in files:
-        yield refused(f"compare {file} {file}", file)
+        yield refused(f"compare {file} {copy_of(file)}", file)
         yield refused(f"check {file}", file)
 
 
@@ -63,7 +64,7 @@ def forgeries_are_readable():
     """Given honest values, the forgers of this area write sound files, so the other cases fail for their own reason."""
     for file in (with_junk("junk.pt", pickle.EMPTY_LIST), with_view("view.pt", (2, 2), (1, 2))):
         torch.load(file)
-        yield step(f"compare {file} {file}", 0, "identical")
+        yield step(f"compare {file} {copy_of(file)}", 0, "identical")
 
 
 @case
@@ -73,7 +74,7 @@ def deep_nesting():
     lists = with_junk("lists.pt", pickle.EMPTY_LIST * depth + pickle.APPEND * (depth - 1))
     tuples = with_junk("tuples.pt", pickle.NONE + pickle.TUPLE1 * depth)
     yield from refused_by_all(lists, tuples)
-    yield refused("inspect lists.pt")
+    yield refused("inspect lists.pt", codes=["limit"])
 
 
 @case

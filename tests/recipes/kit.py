@@ -1,6 +1,7 @@
 """What every recipe shares: the registry, the steps of a case, a small model, and file writers."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ RECIPES = []
 
 PAIR = "compare a.pt b.safetensors"
 PASSES = ["identical", "equivalent"]
+FAILS = ["different", "broken"]
 MISSING, EXTRA, IGNORED = ({"status": status} for status in ("missing", "extra", "ignored"))
 
 
@@ -29,9 +31,13 @@ def identical(count, line=PAIR):
     return step(line, 0, "identical", counts={"compared": count})
 
 
-def refused(line, *says):
+def passes(line, **expected):
+    return step(line, 0, PASSES, **expected)
+
+
+def refused(line, *says, **expected):
     """For input that may fairly be called either damaged or beyond a limit."""
-    return step(line, [1, 2], ["broken", "error"], says=list(says))
+    return step(line, [1, 2], ["broken", "error"], says=list(says), **expected)
 
 
 def differs(cause=None, **stats):
@@ -92,10 +98,21 @@ def write_json(path, value):
     with_folder(path).write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
 def edit_json(path, edit):
-    value = json.loads(Path(path).read_text())
+    value = read_json(path)
     edit(value)
     write_json(path, value)
+
+
+def copy_of(path):
+    """Copy a file or a folder, since a path cannot be compared with itself."""
+    copy = f"copy-of-{path}"
+    (shutil.copytree if Path(path).is_dir() else shutil.copy)(path, copy)
+    return copy
 
 
 def as_saved_on_windows(path):

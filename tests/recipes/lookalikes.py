@@ -10,6 +10,7 @@ from kit import (
     PAIR,
     PASSES,
     case,
+    copy_of,
     nudged,
     prefixed,
     save_pair,
@@ -80,12 +81,13 @@ def optimizer_under_any_name():
 
 @case
 def average_inside_the_state_dict():
-    """Live and averaged weights under two prefixes of one state dict: either may be the export."""
+    """Live and averaged weights under two prefixes of one state dict: the live ones pass only when named."""
     live = tensors()
     average = {name: value * 0.99 for name, value in live.items()}
     save_pair({"state_dict": prefixed(live, "model.") | prefixed(average, "ema_model."), "epoch": 1}, live)
     save_st(average, "c.safetensors")
-    yield step(PAIR, 0, PASSES, says=["compared is `state_dict.model`"])
+    yield step(PAIR, 2, "error", says=["`state_dict.ema_model`.*--source-key state_dict.model"])
+    yield step(f"{PAIR} --source-key state_dict.model", 0, PASSES, counts={"compared": 3})
     yield step("compare a.pt c.safetensors", 0, PASSES, says=["compared is `state_dict.ema_model`"])
 
 
@@ -136,29 +138,34 @@ def tensors_in_odd_places():
 
 @case
 def parts_of_a_folder():
-    """Deep subfolders and their settings are compared, and a weight file that is not read is a warning."""
+    """Deep subfolders and their settings are compared, and so is each weights file beside a model with no loader."""
     state = tensors()
     for folder in ("old", "deep", "config"):
         save_st(state, f"{folder}/a/model.safetensors")
         save_st(tensors() if folder == "deep" else state, f"{folder}/b/c/model.safetensors")
-        write_json(f"{folder}/a/config.json", {"model_type": "llama", "rope_theta": 1e4 + (folder == "config")})
+        write_json(f"{folder}/a/config.json", {"model_type": "towers", "rope_theta": 1e4 + (folder == "config")})
     yield step("compare old deep", 1, "different", counts={"different": 3})
     yield step("compare old config", 1, "different", says=["rope_theta"])
     for folder, stray in (("family", "head.pt"), ("extension", "head.th")):
         save_st(state, f"{folder}/model.safetensors")
         torch.save(tensors(), with_folder(f"{folder}/{stray}"))
-        yield step(f"compare {folder} {folder} --strict", 1, "identical", says=[stray])
-    yield step("compare old/a old/b/c --strict", 1, "identical", says=["no settings"])
+        line = f"compare {folder} {copy_of(folder)}"
+        yield step(f"{line} --strict", 0, "identical", counts={"compared": 6})
+        yield {"overwrite": f"{folder}/{stray}", "with": "other.pt"}
+        yield step(line, 1, "different", counts={"different": 3})
+    torch.save(tensors(), "other.pt")
+    yield step("compare old/a old/b/c", 1, "different", says=["no settings"])
+    yield step("compare old/a old/b/c --weights-only", 0, "identical")
 
 
 @case
 def tie_flag_of_the_export():
-    """A tie flag that contradicts the export's tensors is a warning; a head under another name is no fault."""
+    """A tie flag that contradicts the export's tensors breaks it; a head under another name is no fault."""
     state = tensors("model.embed_tokens.weight lm_head.weight", (20, 8))
     torch.save(state, "a.pt")
     save_st(state, "tied/model.safetensors")
     write_json("tied/config.json", {"tie_word_embeddings": True})
-    yield step("compare a.pt tied --strict", 1, "identical", says=["tie_word_embeddings"])
+    yield step("compare a.pt tied", 1, "broken", says=["tie_word_embeddings"])
     for folder, names in (("named", "wte.weight pred_layer.proj.weight"), ("headless", "wte.weight")):
         save_st(tensors(names, (20, 8)), f"{folder}/model.safetensors")
         write_json(f"{folder}/config.json", {"tie_word_embeddings": False, "architectures": ["XForCausalLM"]})

@@ -1,9 +1,11 @@
-"""Write cases from their recipes: make.py AREA[/CASE]... The recipes of an area are in the module of its name."""
+"""Write cases from their recipes. The recipes of an area are in the module of its name."""
 
+import argparse
 import contextlib
 import importlib
 import shutil
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -38,16 +40,27 @@ def write_case(recipe, folder):
     refuse_local_paths(folder)
 
 
-def write_cases(target):
+def write_steps(recipe, folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, folder.name)
+        write_case(recipe, copy)
+        shutil.copyfile(copy / "case.json", folder / "case.json")
+
+
+def write_cases(target, steps_only):
     area, _, only = target.partition("/")
     module = importlib.import_module(area.replace("-", "_")).__name__
     recipes = {recipe.__name__.replace("_", "-"): recipe for recipe in RECIPES if recipe.__module__ == module}
-    if not only:
+    if not only and not steps_only:
         shutil.rmtree(TESTS / "cases" / area, ignore_errors=True)
     for name in [only] if only else recipes:
-        write_case(recipes[name], TESTS / "cases" / area / name)
+        (write_steps if steps_only else write_case)(recipes[name], TESTS / "cases" / area / name)
 
 
 if __name__ == "__main__":
-    for target in sys.argv[1:] or sys.exit(__doc__):
-        write_cases(target)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+", metavar="AREA[/CASE]")
+    parser.add_argument("--steps-only", action="store_true", help="rewrite case.json, and keep the other files")
+    arguments = parser.parse_args()
+    for target in arguments.targets:
+        write_cases(target, arguments.steps_only)

@@ -10,6 +10,7 @@ from kit import (
     MISSING,
     PAIR,
     case,
+    copy_of,
     equivalent,
     identical,
     prefixed,
@@ -56,7 +57,7 @@ def export_keeps_a_wrapper():
     state = weights()
     save_pair(state, prefixed(state, "_orig_mod."))
     yield step(PAIR, 0, "equivalent", says=["_orig_mod"])
-    yield step(PAIR + " --strict", 1, "equivalent")
+    yield step(PAIR + " --strict", 1, "equivalent", codes=["strict", "wrapper"])
 
 
 @case
@@ -89,8 +90,8 @@ def prefix_with_repeated_names():
     save_pair(state, prefixed(state, "model."))
     save_st(without(state, "bn1.weight") | {"weight": state["bn1.weight"]}, "c.safetensors")
     yield step(PAIR, 0, "equivalent", counts={"compared": 6})
-    yield step(PAIR + " --require identical", 1, "equivalent")
-    yield step("compare a.pt c.safetensors", 1, "different")
+    yield step(PAIR + " --require identical", 1, "equivalent", codes=["require"])
+    yield step("compare a.pt c.safetensors", 1, "different", codes=["missing", "extra"])
 
 
 @case
@@ -129,8 +130,8 @@ def each_tensor_pairs_once():
         prefixed(encoder, "enc.") | prefixed(decoder | {"fc.weight": encoder["fc.weight"].clone()}, "dec."),
         decoder | encoder,
     )
-    yield step(PAIR, 1, "different")
-    yield step("compare b.safetensors a.pt", 1, "different")
+    yield step(PAIR, 1, "different", codes=["missing"])
+    yield step("compare b.safetensors a.pt", 1, "different", codes=["extra"])
 
 
 @case
@@ -175,7 +176,7 @@ def renames_given():
     table = {name: name.replace("layers.", "blocks.") for name in state}
     save_pair(state, {table[name]: value for name, value in state.items()})
     write_json("names.json", table)
-    yield step(PAIR, 1, "different")
+    yield step(PAIR, 1, "different", codes=["missing", "extra"])
     yield step(PAIR + " --rename layers.*=blocks.*", 0, "equivalent", counts={"compared": 11})
     yield step(PAIR + " --rules names.json", 0, "equivalent", counts={"compared": 11})
 
@@ -189,7 +190,7 @@ def rename_flags():
     yield step(body + " --rename final.w=norm.w", 0, "equivalent", entries=dict.fromkeys(state, equivalent("rename")))
     yield step(body, 1, "different", entries={"final.w": MISSING, "norm.w": EXTRA})
     yield step(body + " --rename final.w=blocks.0.attn.kernel", 2, "error", says=["blocks.0.attn.kernel"])
-    yield step(PAIR + " --rename final.w", 2, "error")
+    yield step(PAIR + " --rename final.w", 2, "error", codes=["bad-rule"])
 
 
 @case
@@ -202,7 +203,13 @@ def ignore_patterns():
     yield step(PAIR + " --ignore module.aux.*", 0, "equivalent", counts={"compared": 1})
     yield step(PAIR + " --ignore aux", 1, "different", counts={"different": 2})
     yield step(PAIR + " --ignore aux.* --ignore typo.*", 0, "equivalent", says=["typo"])
-    yield step(PAIR + " --ignore aux.* --ignore typo.* --strict", 1, "equivalent", passed=False)
+    yield step(
+        PAIR + " --ignore aux.* --ignore typo.* --strict",
+        1,
+        "equivalent",
+        passed=False,
+        codes=["strict", "unused-pattern"],
+    )
 
 
 @case
@@ -222,7 +229,7 @@ def no_empty_pass():
     save_st({}, "empty.safetensors")
     Path("folder").mkdir()
     write_json("folder/config.json", {})
-    yield step(PAIR + " --ignore *", [1, 2])
-    yield step("compare empty.safetensors empty.safetensors", [1, 2])
-    yield step("compare a.pt folder", [1, 2])
+    yield step(PAIR + " --ignore *", [1, 2], codes=["nothing-compared"])
+    yield step(f"compare empty.safetensors {copy_of('empty.safetensors')}", [1, 2], codes=["nothing-compared"])
+    yield step("compare a.pt folder", [1, 2], codes=["no-weights"])
     yield step("compare a.pt nowhere.safetensors", 2, "error", says=["nowhere.safetensors"])

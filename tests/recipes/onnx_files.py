@@ -164,7 +164,12 @@ def invalid_graph():
             yield step(f"check {save(model, path)}", 1, "broken", says=[says])
         else:
             raise AssertionError(f"onnx.checker passes {says}")
-    yield step(f"check {save(changed(lambda model: setattr(model, 'ir_version', 99)), 'new.onnx')}", 2, "error")
+    yield step(
+        f"check {save(changed(lambda model: setattr(model, 'ir_version', 99)), 'new.onnx')}",
+        2,
+        "error",
+        codes=["unsupported"],
+    )
 
 
 @case
@@ -207,6 +212,6 @@ def folders():
     for path in ("source/model.onnx", "two/encoder.onnx", "two/decoder.onnx"):
         shutil.copy("repo/onnx/model_other.onnx", with_folder(path))
     yield step("compare source repo", 0, "identical", says=["model_other.onnx"])
-    yield step("compare source repo --variant other", 1, "different")
+    yield step("compare source repo --variant other", 1, "different", codes=["unrelated"])
     yield step("compare source repo/onnx --weights-only", 0, "identical")
     yield step("check two", 2, "error", says=["decoder.onnx, encoder.onnx"])

@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from kit import EXTRA, IGNORED, MISSING, case, differs, equivalent, nudged, prefixed, save_st, step, without
+from kit import EXTRA, IGNORED, MISSING, case, copy_of, differs, equivalent, nudged, prefixed, save_st, step, without
 from onnx_kit import (
     Model,
     attention,
@@ -52,8 +52,8 @@ def unnamed_transposed_weights():
         yield same("a.pt", path, counts={"compared": 6})
         bad = faulty(path, "untransposed", x, with_weight("MatMul", 0, np.transpose))
         yield other(bad, entries={"q.weight": differs("transposed")})
-        yield other("a.pt", bad)
-        yield other(faulty(path, "rewired", x, crossed("MatMul")))
+        yield other("a.pt", bad, codes=["transposed"])
+        yield other(faulty(path, "rewired", x, crossed("MatMul")), codes=["swapped"])
         yield step(f"compare a.pt {bad} --ignore q.*", 0, "equivalent", entries={"q.weight": IGNORED})
     model.q.weight, model.k.weight = model.k.weight, model.q.weight
     for path in export_both(model, x, "swapped-"):
@@ -66,7 +66,7 @@ def without_scopes():
     model, x = attention(), torch.randn(2, 5, 8)
     export(model, x, "traced.onnx")
     yield same(edited("traced.onnx", "old.onnx", without_hints), never_says=["values alone"])
-    yield other(faulty("old.onnx", "rewired", x, crossed("MatMul")))
+    yield other(faulty("old.onnx", "rewired", x, crossed("MatMul")), codes=["swapped"])
 
 
 @case
@@ -75,7 +75,7 @@ def without_any_hint():
     model, x = attention(bias=False), torch.randn(2, 5, 8)
     export(model, x, "plain-traced.onnx")
     yield same(edited("plain-traced.onnx", "bare.onnx", without_hints), says=["values alone"])
-    yield other(faulty("bare.onnx", "untransposed", x, with_weight("MatMul", 0, np.transpose)))
+    yield other(faulty("bare.onnx", "untransposed", x, with_weight("MatMul", 0, np.transpose)), codes=["transposed"])
     torch.save(prefixed(model.state_dict(), "encoder.attention."), "prefixed.pt")
     yield same("plain-traced.onnx", "prefixed.pt", never_says=["values alone"])
 
@@ -88,11 +88,11 @@ def changed_gemm():
         yield step(f"compare a.pt {path}", 0, "identical")
         flipped = faulty(path, "flipped", x, with_attribute("Gemm", 0, "transB", 0))
         yield other(flipped, entries={"fc1.weight": differs("transposed")}, says=["transB"])
-        yield other(edited(flipped, f"bare-{flipped}", without_hints))
+        yield other(edited(flipped, f"bare-{flipped}", without_hints), codes=["transposed"])
         yield step(f"compare a.pt {flipped} --rename fc1.weight=fc1.weight", 0, "identical")
         yield other(faulty(path, "alpha", x, with_attribute("Gemm", 1, "alpha", 2.0)), says=["alpha = 2"])
         yield other(faulty(path, "beta", x, with_attribute("Gemm", 1, "beta", 0.0)), entries={"fc2.bias": differs()})
-        yield other(faulty(path, "rewired", x, crossed("Gemm")))
+        yield other(faulty(path, "rewired", x, crossed("Gemm")), codes=["different"])
         turned = edited(flipped, f"turned-{path}", with_weight("Gemm", 0, np.transpose))
         yield same(turned, entries={"fc1.weight": equivalent("transpose")})
 
@@ -104,7 +104,7 @@ def inputs_first():
     model, x = Model(lambda m, x: m.block(x) @ m.w, block=block, w=nn.Parameter(torch.randn(6, 6))), torch.randn(3, 6)
     for path in export_both(model, x):
         yield step(f"compare a.pt {path}", 0, "identical")
-        yield other(faulty(path, "flipped", x, with_attribute("Gemm", 2, "transB", 1)))
+        yield other(faulty(path, "flipped", x, with_attribute("Gemm", 2, "transB", 1)), codes=["transposed"])
 
 
 @case
@@ -116,9 +116,9 @@ def folded_batch_norm():
         yield same(path, says=["epsilon 1e-3"], entries={"f.0.weight": equivalent("fold")}, counts={"compared": 2})
         yield same("a.pt", path, counts={"compared": 5})
         bad = faulty(path, "nudged", x, with_weight("Conv", 0, lambda w: w * np.float32(1.0001)))
-        yield other(bad)
-        yield other("a.pt", bad)
-        yield other(faulty(path, "shifted", x, with_weight("Conv", 0, lambda b: b + 1, operand=2)))
+        yield other(bad, codes=["drift"])
+        yield other("a.pt", bad, entries={"f.0.weight": differs() | {"never_cause": "swapped"}})
+        yield other(faulty(path, "shifted", x, with_weight("Conv", 0, lambda b: b + 1, operand=2)), codes=["different"])
     layers[1].reset_running_stats()
     for path in export_both(model, x, "stale-"):
         yield other(path, says=["every usual epsilon"])
@@ -142,7 +142,7 @@ def other_folds():
         yield same(edited(path, f"bare-{path}", without_hints))
     layers[1], layers[3] = layers[3], layers[1]
     for path in export_both(model, x, "swapped-"):
-        yield other(path)
+        yield other(path, codes=["different"])
 
 
 @case
@@ -168,7 +168,7 @@ def merged_and_dropped():
         yield same("a.pt", path)
         yield same(edited(path, f"bare-{path}", without_hints))
         yield other(path, "trained.pt", entries={"ln2.weight": differs()})
-        yield other(path, "biased.pt")
+        yield other(path, "biased.pt", codes=["zeroed"])
         yield other(path, "more.pt", entries={"fc2.weight": MISSING, "ln3.weight": MISSING})
         yield other(f"bare-{path}", "more.pt", entries={"fc2.weight": MISSING, "ln3.weight": MISSING})
 
@@ -184,8 +184,10 @@ def tied_head():
     for path in export_both(model, x):
         yield same(path)
         yield same(path, "b.safetensors")
-        yield other(path, "untied.pt")
-    yield other(faulty("traced.onnx", "head", x, with_weight("MatMul", 0, np.negative)), "b.safetensors")
+        yield other(path, "untied.pt", codes=["unrelated"])
+    yield other(
+        faulty("traced.onnx", "head", x, with_weight("MatMul", 0, np.negative)), "b.safetensors", codes=["scaled"]
+    )
 
 
 @case
@@ -206,7 +208,10 @@ def repeated_class_token():
     export(model, x, "dynamo.onnx")
     yield same("dynamo.onnx", entries={"token": equivalent("concat")})
     yield other(
-        faulty("dynamo.onnx", "last", x, with_weight("Concat", 0, lambda it: it * np.float32([[[1]], [[1]], [[2]]]), 0))
+        faulty(
+            "dynamo.onnx", "last", x, with_weight("Concat", 0, lambda it: it * np.float32([[[1]], [[1]], [[2]]]), 0)
+        ),
+        codes=["missing", "extra"],
     )
 
 
@@ -251,7 +256,7 @@ def reshaped_and_split():
     x = torch.randn(2, 8, 8)
     yield from map(same, export_both(model, x))
     yield same("a.pt", "traced.onnx")
-    yield other(faulty("traced.onnx", "rewired", x, crossed("MatMul")))
+    yield other(faulty("traced.onnx", "rewired", x, crossed("MatMul")), codes=["swapped"])
 
 
 @case
@@ -263,7 +268,10 @@ def recurrent_layers():
         yield same(path, counts={"compared": 9}, entries={"gru.weight_hh_l0": equivalent("permute")})
         yield same("a.pt", path, counts={"compared": 20})
         yield same(edited(path, f"bare-{path}", without_hints))
-        yield other(faulty(path, "gates", x, with_weight("GRU", 0, lambda w: w[:, [3, 4, 5, 0, 1, 2, 6, 7, 8]])))
+        yield other(
+            faulty(path, "gates", x, with_weight("GRU", 0, lambda w: w[:, [3, 4, 5, 0, 1, 2, 6, 7, 8]])),
+            codes=["reordered"],
+        )
         bad = faulty(path, "reset", x, with_attribute("GRU", 0, "linear_before_reset", 0))
         yield other(bad, says=["linear_before_reset"])
 
@@ -289,19 +297,19 @@ def two_graphs():
     """ONNX against ONNX: the same graph, an edited one, and one from another exporter."""
     model, x = attention(), torch.randn(2, 5, 8)
     export_both(model, x)
-    yield step("compare traced.onnx traced.onnx --strict", 0, "identical", says=["same nodes"])
+    yield step(f"compare traced.onnx {copy_of('traced.onnx')} --strict", 0, "identical", says=["same nodes"])
     yield same("dynamo.onnx", "traced.onnx", says=["graphs differ"], counts={"compared": 6})
     yield same("traced.onnx", "dynamo.onnx", never_says=["values alone"])
-    yield step("compare traced.onnx dynamo.onnx --strict", 1, "equivalent")
+    yield step("compare traced.onnx dynamo.onnx --strict", 1, "equivalent", codes=["strict", "graph"])
     axis = faulty("traced.onnx", "axis", x, with_attribute("Softmax", 0, "axis", 1))
     yield other(axis, "traced.onnx", says=["axis of node /Softmax"])
     yield step(f"compare traced.onnx {axis} --weights-only", 0, "equivalent", says=["graphs differ"])
-    for bad in [
-        faulty("traced.onnx", "rewired", x, crossed("MatMul")),
-        faulty("traced.onnx", "untransposed", x, with_weight("MatMul", 0, np.transpose)),
-    ]:
-        yield other(bad, "traced.onnx")
-        yield other(bad, "dynamo.onnx")
+    for code, bad in {
+        "swapped": faulty("traced.onnx", "rewired", x, crossed("MatMul")),
+        "transposed": faulty("traced.onnx", "untransposed", x, with_weight("MatMul", 0, np.transpose)),
+    }.items():
+        yield other(bad, "traced.onnx", codes=[code])
+        yield other(bad, "dynamo.onnx", codes=[code])
 
     def open_batch(graph):
         graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"

@@ -55,7 +55,7 @@ def exchanged_inputs():
         module = name[:2]
         bad = faulty("traced.onnx", name, x, exchanged(f"{module}.weight", name))
         yield other(bad, says=[f"node /{module}/.* reads {name} where {module}.weight belongs"])
-    yield other(edited(bad, "bare.onnx", without_hints))
+    yield other(edited(bad, "bare.onnx", without_hints), codes=["different"])
 
 
 @case
@@ -166,7 +166,7 @@ def initial_state():
     state = torch.randn(4, 2)
     model.compute = lambda m, x: m.cell(x, (state, state))[0]
     export(model, x, "started-traced.onnx")
-    yield other("started-traced.onnx")
+    yield other("started-traced.onnx", codes=["extra"])
 
 
 @case
@@ -179,7 +179,7 @@ def fused_convolution():
     options.optimized_model_filepath = "fused.onnx"
     onnxruntime.InferenceSession("traced.onnx", options)
     yield same("fused.onnx", entries={"f.0.weight": equivalent("fold")})
-    yield other(edited("fused.onnx", "doubled.onnx", with_weight("FusedConv", 0, lambda it: it * 2)))
+    yield other(edited("fused.onnx", "doubled.onnx", with_weight("FusedConv", 0, lambda it: it * 2)), codes=["scaled"])
 
 
 @case
@@ -187,7 +187,7 @@ def halved_before_the_fold():
     """After .half(), the exporter folds rounded values in half precision."""
     layers = nn.Sequential(nn.Conv2d(4, 8, 1), trained(nn.BatchNorm2d(8)))
     export(Model(lambda m, x: m.f(x), f=layers).half(), torch.randn(1, 4, 2, 2).half(), "traced.onnx")
-    yield other("traced.onnx")
+    yield other("traced.onnx", codes=["drift"])
     yield step("compare a.pt traced.onnx --allow-cast", 0, "close", says=["cast to f16 before"])
     bad = edited("traced.onnx", "scaled.onnx", with_weight("Conv", 0, lambda it: it * 1.02))
-    yield step(f"compare a.pt {bad} --allow-cast", 1, "different")
+    yield step(f"compare a.pt {bad} --allow-cast", 1, "different", codes=["scaled"])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kit import (
     PASSES,
+    as_saved_on_windows,
     case,
     save_st,
     step,
@@ -11,13 +12,15 @@ from kit import (
     without,
     write_json,
 )
+from loader_kit import SMALLEST, decoder, twin
 
 
 @case
 def config_drift():
-    """A changed or dropped setting fails; bookkeeping, key order, a BOM and a moved rope_theta do not."""
-    state = weights()
-    base = {"model_type": "llama", "rope_theta": 500000.0, "rms_norm_eps": 1e-5, "transformers_version": "4.44.0"}
+    """A changed or dropped setting fails; bookkeeping, key order and a moved rope_theta do not. A BOM breaks it."""
+    state = decoder(**SMALLEST).state_dict()
+    base = SMALLEST | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    base |= {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "transformers_version": "4.44.0"}
     configs = {
         "old": base,
         "drift": base | {"rope_theta": 10000.0},
@@ -32,12 +35,15 @@ def config_drift():
         save_st(state, f"{folder}/model.safetensors")
         write_json(f"{folder}/config.json", config)
     path = Path("cosmetic/config.json")
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    as_saved_on_windows(twin("cosmetic", "marked") / "config.json")
     for folder in ("drift", "dropped", "moved-drift"):
         yield step(f"compare old {folder}", 1, "different", says=["rope_theta"])
     yield step("compare old drift --ignore-setting rope_theta", 0, PASSES)
     yield step("compare old cosmetic", 0, PASSES)
     yield step("compare old moved", 0, PASSES)
+    yield step("compare old marked", 1, "broken", says=["byte order mark"])
+    yield step("compare marked old", 0, PASSES)
 
 
 @case

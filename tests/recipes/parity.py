@@ -248,7 +248,7 @@ def seeded_text():
     export(model, "short.onnx", axes=(0, 1), **examples)
     yield step("parity traced.onnx dynamo.onnx", 0, AGREES, counts={"compared": 3}, says=["Smaller sizes"])
     yield step("parity dynamo.onnx traced.onnx", 0, AGREES, counts={"compared": 3}, says=["Smaller sizes"])
-    yield step("parity dynamo.onnx unmasked.onnx", 1, "different")
+    yield step("parity dynamo.onnx unmasked.onnx", 1, "different", codes=["different"])
     yield step("parity dynamo.onnx short.onnx", 1, "different", says=["fails on"])
 
 
@@ -296,7 +296,7 @@ def half_precision():
     write("full.onnx", "(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=weight)
     write("half.onnx", "(float16[n, 8] x) => (float16[n, 8] y)", "y = MatMul(x, w)", w=weight.astype(np.float16))
     yield step(f"parity full.onnx half.onnx {ORT}", 0, "close", says=["f16 outputs: --atol 0.01 --rtol 0.01"])
-    yield step(f"parity full.onnx half.onnx {ORT} --atol 1e-5", 1, "different")
+    yield step(f"parity full.onnx half.onnx {ORT} --atol 1e-5", 1, "different", codes=["drift"])
     yield step(f"parity full.onnx half.onnx {EMBEDDED}", 2, "error", says=["f16", INSTALL])
 
 
@@ -374,10 +374,11 @@ def seeds_reach_every_input():
             integers("zero", 0) + integers("end", 8) + "t = Slice(x, zero, end, zero)\ny = Relu(t)",
         ),
     }
+    codes = {"mask": "different", "bytes": "different", "axes": "run-fails", "sequence": "cropped"}
     for name, (signature, right, wrong) in pairs.items():
         write(f"{name}.onnx", signature, right)
         write(f"{name}-wrong.onnx", signature, wrong)
-        yield step(f"parity {name}.onnx {name}-wrong.onnx", 1, "different")
+        yield step(f"parity {name}.onnx {name}-wrong.onnx", 1, "different", codes=[codes[name]])
 
 
 @case
@@ -387,7 +388,7 @@ def avoided_inputs_are_named():
     write("root.onnx", signature, "y = Sqrt(x)")
     write("infinite.onnx", signature, "z = Sub(x, x)\ny = Log(z)")
     yield step("parity root.onnx root.onnx --strict", 1, "identical", says=["NaN on some"])
-    yield step("parity infinite.onnx infinite.onnx", 2, "error")
+    yield step("parity infinite.onnx infinite.onnx", 2, "error", codes=["non-finite"])
 
 
 @case

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import torch
 
-from kit import case, differs, save_st, step
+from kit import case, copy_of, differs, save_st, step
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tools"))
 import ggml
@@ -62,7 +62,7 @@ def decoding():
     ggml.write_gguf("b.gguf", tensors)
     save_st({kind: torch.from_numpy(values) for kind, values in decoded.items()}, "a.safetensors")
     yield step("compare a.safetensors b.gguf", 0, "equivalent", counts={"equivalent": len(tensors)})
-    yield step("compare b.gguf b.gguf", 0, "identical")
+    yield step(f"compare b.gguf {copy_of('b.gguf')}", 0, "identical")
 
 
 @case

@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 from torch import nn
 
-from kit import case, differs, save_st, step, without
+from kit import case, copy_of, differs, save_st, step, without
 from onnx_kit import Model, crossed, edited, export, export_both, trained
 
 FLAG = "--allow-quantized"
@@ -68,7 +68,7 @@ def onnx_dynamic():
             yield close(f"{name}-{path}", counts=counts, entries=dict.fromkeys(weights, CLOSE))
         yield close(f"plain-{path}", path, counts={"close": 4})
         yield step(f"compare a.pt plain-{path}", 1, "different", entries=dict.fromkeys(weights, differs("quantized")))
-        yield step(f"compare plain-{path} plain-{path}", 0, "identical")
+        yield step(f"compare plain-{path} {copy_of(f'plain-{path}')}", 0, "identical")
     Path("bare.onnx").unlink()
 
     good = "columns-traced.onnx"
@@ -106,7 +106,9 @@ def onnx_static():
         quantize_static("traced.onnx", f"{name}.onnx", example, **options)
         yield close(f"{name}.onnx", counts={"compared": 7, "extra": 0}, says=["quantises values as it runs"])
     yield close("channels.onnx", "traced.onnx")
-    yield faulty(edited("channels.onnx", "bias.onnx", with_initializer("head.bias_quantized", lambda q: q + 2)))
+    yield faulty(
+        edited("channels.onnx", "bias.onnx", with_initializer("head.bias_quantized", lambda q: q + 2)), codes=["drift"]
+    )
     edits = (
         with_initializer("head.bias_quantized", np.zeros_like),
         with_initializer("bias_quantized_scale", np.ones_like),
@@ -126,7 +128,7 @@ def onnx_convolutions():
     torch.save(stale, "stale.pt")
     for path in ("dynamic.onnx", "static.onnx"):
         yield close(path, entries={"conv.weight": {"status": "close", "via": ["fold", "dequantize"]}})
-        yield faulty(path, "stale.pt")
+        yield faulty(path, "stale.pt", codes=["drift"])
 
 
 @case
@@ -185,7 +187,7 @@ def fp8():
     save_st(state)
     yield close("b.safetensors", "a.safetensors", counts={"compared": 4, "close": 3, "extra": 0}, prints=["f8_e4m3fn"])
     yield step("compare a.safetensors b.safetensors", 1, "different", entries={"rows.weight": differs("quantized")})
-    yield step("compare b.safetensors b.safetensors", 0, "identical", counts={"compared": 8})
+    yield step(f"compare b.safetensors {copy_of('b.safetensors')}", 0, "identical", counts={"compared": 8})
     save_st(without(decoded, "blocks.weight"), "decoded.safetensors")
     yield step("compare b.safetensors decoded.safetensors --ignore blocks.weight", 0, "equivalent")
 

@@ -81,15 +81,15 @@ def not_passed():
     save_st(tensors(), "other.safetensors")
     save_st({name: value.double() for name, value in state.items()}, "wide.safetensors")
     Path("cut.safetensors").write_bytes(Path("b.safetensors").read_bytes()[:-9])
-    for line, exit in [
-        ("compare a.pt other.safetensors", 1),
-        (f"{PAIR} --strict --ignore nothing", 1),
-        ("compare a.pt wide.safetensors --require identical", 1),
-        ("check cut.safetensors", 1),
-        ("compare a.pt absent.safetensors", 2),
+    for line, exit, code in [
+        ("compare a.pt other.safetensors", 1, "unrelated"),
+        (f"{PAIR} --strict --ignore nothing", 1, "strict"),
+        ("compare a.pt wide.safetensors --require identical", 1, "require"),
+        ("check cut.safetensors", 1, "truncated"),
+        ("compare a.pt absent.safetensors", 2, "not-found"),
     ]:
         yield receipt(PAIR)
-        yield step(f"{line} --receipt r.json", exit, writes={"r.json": {"/predicate/passed": False}})
+        yield step(f"{line} --receipt r.json", exit, writes={"r.json": {"/predicate/passed": False}}, codes=[code])
         yield fails("", "did not pass")
         yield fails(line.split()[2 if line.startswith("compare") else 1], "did not pass")
 
@@ -100,13 +100,14 @@ def never_over_a_model():
     state = tensors()
     save_pair(state, state)
     write_json("notes.json", {"mine": True})
-    for path in ("b.safetensors", "notes.json"):
-        yield step(f"{PAIR} --receipt {path}", 2, "error", says=["is not a receipt"])
+    for path, reason in {"b.safetensors": "is also an input", "notes.json": "is not a receipt"}.items():
+        yield step(f"{PAIR} --receipt {path}", 2, "error", says=[reason], keeps=[path])
     for path in ("config.json", "model.safetensors", "absent/r.json"):
         yield step(f"{PAIR} --receipt {path}", 2, "error", says=["cannot be written"], never_creates=[path])
     yield step(PAIR, 0, "identical")
-    for path in ("b.safetensors", "notes.json", ".", "absent.json"):
-        yield step(f"verify {path}", 2, "error")
+    codes = {"b.safetensors": "bad-receipt", "notes.json": "bad-receipt", ".": "usage", "absent.json": "not-found"}
+    for path, code in codes.items():
+        yield step(f"verify {path}", 2, "error", codes=[code])
 
 
 @case
@@ -272,4 +273,4 @@ def all_files():
     yield from [step("compare a b --all-files --receipt b/r.json", 0, "identical")] * 2
     for copy in ("", "a", "b"):
         yield step(f"verify b/r.json {copy} --strict", 0, "sound")
-    yield step("verify b/r.json later", 1, "different")
+    yield step("verify b/r.json later", 1, "different", codes=["values"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kit import MISSING, as_saved_on_windows, case, differs, save_st, step, with_folder, write_json
+from kit import MISSING, PASSES, as_saved_on_windows, case, differs, save_st, step, with_folder, write_json
 
 ROWS = [
     {"id": "007", "label": "chat, noir", "score": 0.5},
@@ -16,6 +16,8 @@ ROWS = [
     {"id": "q2", "label": 'قط "x"', "score": 0.125},
 ]
 PLAIN = [{"id": f"q{i}", "label": label} for i, label in enumerate(["cat", "dog", "owl"])]
+MEASURES = "q0,0.25,3.5\nq1,0.5,4.0\nq2,0.75,4.5\nq3,1.0,5.0\n"
+HEADER = "id,mass,speed\n"
 COPY = ["cp", "-R", "{model}", "{out}"]
 
 
@@ -121,7 +123,8 @@ def bare_answers():
     write_json("list.json", labels)
     write_json("map.json", {row["id"]: row["label"] for row in PLAIN})
     write_csv("rows.csv", PLAIN)
-    write("lines.txt", "cat\r\n\r\ndog\r\nowl", "utf-8-sig")
+    write("lines.txt", "cat\r\ndog\r\nowl", "utf-8-sig")
+    write("gap.txt", "cat\n\ndog\nowl\n")
     write("moved.txt", "cat\ndog\n\nowl\n")
     write("short.txt", "cat\ndog\n")
     yield same("list.json lines.txt --strict")
@@ -131,7 +134,9 @@ def bare_answers():
     yield same("rows.csv lines.txt --ignore id --strict")
     yield different("lines.txt short.txt", "missing from the output: row 3", entries={"row 3": MISSING})
     yield different("short.txt lines.txt", "only in the output: row 3")
-    yield same("lines.txt moved.txt", says=["blank lines"])
+    yield same("gap.txt gap.txt")
+    for line in ("gap.txt moved.txt", "list.json gap.txt"):
+        yield error(line, "blank lines")
     story = "[CLS] Once upon a time, in a land far away, there lived a model that was saved and loaded again, {}\n"
     write("story.txt", story.format("happily") + "The end, at last\n")
     write("other.txt", story.format("sadly") + "The end, at last\n")
@@ -226,7 +231,7 @@ def numbers():
         yield different(pair, "logits.1 was -2.0, and is now -2.001", "--atol 0.001")
         yield different(f"{pair} --rtol 4e-4", entries={"a": differs(mismatched=1, max_abs=0.001)})
         yield call(f"{pair} --rtol 6e-4", 0, "close")
-    yield call("a.json near.json --atol 0.01 --require identical", 1, "close")
+    yield call("a.json near.json --atol 0.01 --require identical", 1, "close", codes=["require"])
     faults = {"class": 2, "text": "0.50", "logits": [1.0, float("nan")]}
     for field, value in faults.items():
         write_json(f"{field}.json", changed(rows, 0, **{field: value}))
@@ -236,7 +241,7 @@ def numbers():
     yield call("a.json float.json", 0, "equivalent")
     yield different("a.json flag.json", "class was 1, and is now true")
     write_json("nan.json", [float("nan"), None])
-    yield call("nan.json nan.json --strict", 1, "identical", says=["every answer is NaN"])
+    yield error("nan.json nan.json", "every answer is NaN")
 
 
 @case
@@ -324,7 +329,7 @@ def commands():
     yield error(line, "out of memory", command=shell(f"{copy}; echo out of memory; exit 3"))
     yield error(f"{line} --timeout 0.2", "timed out", command=shell("sleep 50"))
     yield error(line, "link to the expected file", command=shell('ln -s "$PWD"/saved.json "$1"'))
-    yield call(f"{line} --strict", 1, "identical", ["cp", "saved.json", "{model}/answers.json", "{out}"])
+    yield error(line, "given the expected file", command=["cp", "saved.json", "{model}/answers.json", "{out}"])
     yield error(line, "wrote over the expected file", command=shell(f"{copy}; sleep 0.05; cp $0/* saved.json"))
     yield error(line, "altered the model", command=shell(f'{copy}; echo >> "$0"/answers.json'))
     yield error(line, "altered the expected file", command=shell('cp other.json "$1"; cp other.json saved.json'))
@@ -364,7 +369,7 @@ def receipts():
     yield step("verify known.json copy.pt", 0, "sound")
     yield step("verify unknown.json copy.pt", 1, "different", says=["trees.txt is missing"])
     yield step("verify trees.ubj.json copy.pt", 2, "error", says=["no fingerprint"])
-    yield different("other.json unknown --receipt failed.json", command=command)
+    yield different("other.json unknown --receipt failed.json", command=command, codes=["extra"])
     yield step("verify failed.json", 1, "different", says=["did not pass"])
 
 
@@ -374,3 +379,119 @@ def lists_in_text():
     write("bare.txt", "1 2\n")
     write("list.txt", "[1, 2]\n")
     yield different("bare.txt list.txt", "row 1")
+
+
+@case
+def first_answer_is_no_header():
+    """The two likeliest labels of each row, with no header: the first row changed, or its labels changed places."""
+    for name, first in {"saved": "cat,dog", "changed": "cat,bird", "exchanged": "dog,cat"}.items():
+        write(f"{name}.csv", f"{first}\ndog,dog\nbird,bird\n")
+    yield call("saved.csv saved.csv", 0, PASSES)
+    for name, code in {"changed": "answers", "exchanged": "header"}.items():
+        yield call(f"saved.csv {name}.csv", [1, 2], None, codes=[code])
+
+
+@case
+def blank_answer_moved():
+    """In a table of one column an empty answer is an empty line, and it moved to another row."""
+    write("saved.csv", "answer\nyes\n\nno\nyes\n")
+    write("moved.csv", "answer\nyes\nno\n\nyes\n")
+    yield call("saved.csv saved.csv", 0, PASSES)
+    yield error("saved.csv moved.csv", "blank lines")
+
+
+@case
+def every_answer_is_blank():
+    """Ids beside empty cells hold no answer to compare; a few empty cells are answers like any other."""
+    write("some.csv", "id,label\nq0,cat\nq1,\nq2,dog\n")
+    write("none.csv", "id,label\nq0,\nq1,\nq2,\n")
+    yield same("some.csv some.csv")
+    yield different("some.csv none.csv", "q0")
+    yield error("none.csv none.csv", "empty")
+
+
+@case
+def every_answer_is_nan():
+    """Any two models that give only NaN agree, so that proves nothing; one NaN among numbers is an answer."""
+    for name, scores in {"some": [0.5, np.nan, 2.0], "only": [np.nan] * 3}.items():
+        write_json(f"{name}.json", [{"id": f"q{i}", "score": score} for i, score in enumerate(scores)])
+    yield same("some.json some.json")
+    yield error("only.json only.json", "NaN")
+
+
+@case
+def one_field_is_nan():
+    """Real answers do not vouch for a field that is NaN in every row. It has to be left out by name."""
+    rows = [row | {"score": np.nan} for row in PLAIN]
+    for name, save in {"rows.json": write_json, "rows.csv": write_csv}.items():
+        save(name, rows)
+        yield error(f"{name} {name}", "score", "NaN", "--ignore")
+        yield same(f"{name} {name} --ignore score", prints=["Proved: outputs", "--ignore score"])
+    write_json("changed.json", changed(rows, 1, label="other"))
+    yield different("rows.json changed.json", "q1: label")
+
+
+@case
+def tensors_of_nan():
+    """A tensor that is NaN throughout proves nothing, alone or beside another; one NaN among numbers is an answer."""
+    ids, only = {"id": torch.tensor([10, 20, 30])}, torch.full((3, 2), torch.nan)
+    save_st(ids | {"logits": only}, "only.safetensors")
+    np.save("only.npy", only.numpy())
+    save_st(ids | {"logits": only, "pooled": torch.randn(3, 2)}, "beside.safetensors")
+    save_st(ids | {"logits": torch.randn(3, 2).index_fill(0, torch.tensor(1), torch.nan)}, "some.safetensors")
+    for name in ("only.safetensors", "only.npy", "beside.safetensors"):
+        yield error(f"{name} {name}", "NaN")
+    yield same("beside.safetensors beside.safetensors --ignore logits", 2)
+    yield same("some.safetensors some.safetensors", 2)
+
+
+def like_the_clean_table(head, header=HEADER, rows=MEASURES, culprit="q2: mass"):
+    """A table under `head` gives the results of the same table under its header alone."""
+    for name, top in {"clean": header, "saved": head}.items():
+        for ending, value in {"": "0.75", "-near": "0.7501", "-wrong": "0.9"}.items():
+            write(f"{name}{ending}.csv", top + rows.replace("0.75", value))
+        yield call(f"{name}.csv {name}-near.csv --atol 0.001", 0, "close", counts={"compared": 4})
+        yield different(f"{name}.csv {name}-wrong.csv", culprit, counts={"compared": 4, "different": 1})
+    for name in ("saved", "clean"):
+        yield same(f"saved.csv {name}.csv", 4)
+
+
+@case
+def title_row_above_the_header():
+    """A title above the header changes no result."""
+    yield from like_the_clean_table("Predictions on the validation set\n" + HEADER)
+
+
+@case
+def title_with_a_comma():
+    """A comma in a title does not make it the header."""
+    yield from like_the_clean_table("Predictions, validation set\n" + HEADER)
+
+
+@case
+def title_padded_by_a_spreadsheet():
+    """A spreadsheet pads the title with empty cells to the table's width."""
+    yield from like_the_clean_table("Title,,\n" + HEADER)
+
+
+@case
+def title_above_a_header_without_ids():
+    """The header is found under a title though no column is an id, and the rows pair by position."""
+    header, rows = "mass,speed\n", "0.25,3.5\n0.5,4.0\n0.75,4.5\n1.0,5.0\n"
+    yield from like_the_clean_table("Predictions on the validation set\n" + header, header, rows, "row 3: mass")
+
+
+@case
+def headers_as_people_type_them():
+    """Headings over groups of columns, and a dash for no unit, change no result."""
+    yield from like_the_clean_table("Row,,Measured\n" + HEADER + ",-,-\n")
+    write("capitals.csv", HEADER.upper() + MEASURES)
+    yield same("clean.csv capitals.csv", 4)
+
+
+@case
+def units_row_below_the_header():
+    """A row of units is no answer, and changes no result unless the units themselves differ."""
+    yield from like_the_clean_table(HEADER + ",kg,m/s\n")
+    write("grams.csv", HEADER + ",g,m/s\n" + MEASURES)
+    yield call("saved.csv grams.csv", [1, 2], None, codes=["units"])

@@ -11,8 +11,10 @@ from kit import (
     nudged,
     save_pair,
     save_shards,
+    save_st,
     step,
     tensors,
+    write_json,
 )
 
 COLOUR = r"\x1b"
@@ -73,3 +75,27 @@ def inspect_reads_headers_alone():
     save_shards(tensors() | {"nan.weight": torch.full((2,), torch.nan)}, "model", 2)
     yield step("inspect model", 0, "sound", counts={"tensors": 4, "elements": 38})
     yield step("inspect nowhere", 2, "error", says=["nowhere"])
+
+
+@case
+def a_pass_states_its_scope():
+    """A pass says what it proved, and names each option that loosened it. A failure claims nothing."""
+    state = tensors()
+    save_pair(state, state)
+    save_st(state | {"fc1.weight": nudged(state["fc1.weight"])}, "changed.safetensors")
+    changed, proved = "compare a.pt changed.safetensors", "Proved: weights"
+    yield step(PAIR, 0, "identical", prints=[proved, "Not checked: settings, outputs"], never_prints=["In force"])
+    yield step(f"{changed} --atol 1.5", 0, "close", prints=[proved, r"In force: --atol 1\.5"])
+    yield step(f"{changed} --ignore fc1.*", 0, "identical", prints=[proved, r"In force: --ignore fc1\.\*"])
+    yield step(changed, 1, "different", never_prints=["Proved"], codes=["few-elements"])
+    for folder in ("a", "b"):
+        save_st(state, f"{folder}/model.safetensors")
+        write_json(f"{folder}/config.json", {"width": 4})
+    yield step("compare a b", 0, "identical", prints=["Proved: weights, settings"])
+    yield step(
+        "compare a b --weights-only",
+        0,
+        "identical",
+        prints=[proved, "--weights-only"],
+        never_prints=["Proved: weights, settings"],
+    )

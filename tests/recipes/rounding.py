@@ -95,7 +95,7 @@ def between_half_types():
     save_pair(source, {"to-f16": source["to-f16"].half(), "to-bf16": source["to-bf16"].bfloat16()})
     yield step(PAIR, 1, "different", entries=dict.fromkeys(source, differs("rounded")), prints=["--allow-cast"])
     yield step(PAIR + " --allow-cast", 0, "close", counts={"close": 2})
-    yield step(PAIR + " --allow-cast --require equivalent", 1, "close", passed=False)
+    yield step(PAIR + " --allow-cast --require equivalent", 1, "close", passed=False, codes=["require"])
 
 
 @case

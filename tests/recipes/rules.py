@@ -37,7 +37,7 @@ axis = 0
 
 
 def discovered_then_proved(flags="", verdict="equivalent", **expected):
-    yield step(f"{PAIR} --write-rules rules.toml {flags}", 1, "different")
+    yield step(f"{PAIR} --write-rules rules.toml {flags}", 1, "different", codes=["proposed-rule"])
     yield step(f"{WITH_RULES} {flags}", 0, verdict, **expected)
 
 
@@ -75,9 +75,9 @@ def rules_are_discovered():
         export | {"blocks.1.q.weight": export["blocks.1.k.weight"], "blocks.1.k.weight": export["blocks.1.q.weight"]},
         "c.safetensors",
     )
-    yield step(PAIR + " --write-rules rules.toml", 1, "different")
+    yield step(PAIR + " --write-rules rules.toml", 1, "different", codes=["proposed-rule"])
     yield step(PAIR + " --rules rules.toml", 0, "equivalent", counts={"missing": 0, "extra": 0})
-    yield step("compare a.pt c.safetensors --rules rules.toml", 1, "different")
+    yield step("compare a.pt c.safetensors --rules rules.toml", 1, "different", codes=["swapped"])
 
 
 @case
@@ -171,7 +171,7 @@ def inputs_are_never_overwritten():
     source, export = fused_attention()
     save_pair(source, export)
     for file in ("a.pt", "b.safetensors"):
-        yield step(f"{PAIR} --write-rules {file}", [1, 2])
+        yield step(f"{PAIR} --write-rules {file}", [1, 2], codes=["usage"])
         yield step(f"check {file}", 0, "sound")
 
 

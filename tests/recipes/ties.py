@@ -21,13 +21,21 @@ from kit import (
     without,
     write_json,
 )
+from loader_kit import SMALLEST, decoder
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def save_package(state, folder, tied):
+def llama():
+    """A whole Llama whose head is a copy of its embedding, so that only a declaration can tie it."""
+    state = decoder(**SMALLEST).state_dict()
+    return state | {HEAD: state[EMBED].clone()}
+
+
+def save_package(state, folder, tied, architecture="LlamaForCausalLM"):
     save_st(state, f"{folder}/model.safetensors")
-    write_json(f"{folder}/config.json", {"model_type": "llama", "tie_word_embeddings": tied})
+    config = {"model_type": "llama", "architectures": [architecture], "tie_word_embeddings": tied}
+    write_json(f"{folder}/config.json", SMALLEST | config)
 
 
 def with_equal_head():
@@ -83,8 +91,8 @@ def kept_tensor_decides():
     save_st(state | {EMBED: nudged(state[EMBED])}, "changed.safetensors")
     save_st(state | {HEAD: nudged(state[EMBED])}, "untied.safetensors")
     yield step("compare a.pt rounded.safetensors --allow-cast", 0, "close", counts={"missing": 0})
-    yield step("compare a.pt changed.safetensors", 1, "different")
-    yield step(f"compare a.pt changed.safetensors --ignore {EMBED}", 1, "different")
+    yield step("compare a.pt changed.safetensors", 1, "different", codes=["few-elements"])
+    yield step(f"compare a.pt changed.safetensors --ignore {EMBED}", 1, "different", codes=["missing"])
     yield step("compare a.pt untied.safetensors", 1, "different", entries={HEAD: differs(mismatched=1)})
 
 
@@ -100,15 +108,15 @@ def declared_in_metadata():
     save_st(without(state, "head.weight"), "undeclared.safetensors")
     yield step(PAIR, 0, "equivalent", entries={"head.weight": equivalent("tie")})
     yield step("compare b.safetensors a.pt", 0, "equivalent")
-    yield step("compare b.safetensors unequal.pt", 1, "different")
-    yield step("compare unequal.pt b.safetensors", 1, "different")
+    yield step("compare b.safetensors unequal.pt", 1, "different", codes=["extra"])
+    yield step("compare unequal.pt b.safetensors", 1, "different", codes=["missing"])
     yield step("compare a.pt undeclared.safetensors", 1, "different", entries={"head.weight": MISSING})
 
 
 @case
 def declared_in_config():
     """tie_word_embeddings lets either name go, on either side, when the values agree."""
-    state = with_equal_head()
+    state = llama()
     save_package(state, "both", True)
     save_package(without(state, HEAD), "no-head", True)
     save_package(without(state, EMBED), "no-embedding", True)
@@ -116,15 +124,15 @@ def declared_in_config():
     yield step("compare both no-head", 0, "equivalent", entries={HEAD: equivalent("tie") | {"export": EMBED}})
     yield step("compare both no-embedding", 0, "equivalent", entries={EMBED: equivalent("tie") | {"export": HEAD}})
     yield step("compare no-head both", 0, "equivalent")
-    yield step("compare unequal.pt no-head", 1, "different")
-    yield step("compare no-head unequal.pt", 1, "different")
+    yield step("compare unequal.pt no-head", 1, "different", entries={HEAD: MISSING})
+    yield step("compare no-head unequal.pt", 1, "different", codes=["extra"])
 
 
 @case
 def config_ties_only_the_head():
     """The flag says nothing of other tensors that happen to be equal, even to the embedding."""
-    state = with_equal_head()
-    copies = {"model.k.weight": state["model.q.weight"].clone(), "model.v.weight": state[EMBED].clone()}
+    state = llama()
+    copies = {"model.k.weight": state["model.norm.weight"].clone(), "model.v.weight": state[EMBED].clone()}
     save_package(state | copies, "source", True)
     save_package(without(state, HEAD), "export", True)
     yield step("compare source export", 1, "different", counts={"missing": 2}, entries=dict.fromkeys(copies, MISSING))
@@ -133,11 +141,12 @@ def config_ties_only_the_head():
 @case
 def tie_switched_off():
     """The source was tied, but the export's config says not, so its loader would make up a new head."""
-    embed = torch.randn(20, 8)
-    torch.save({"model.embed_tokens.weight": embed, "lm_head.weight": embed}, "a.pt")
-    save_st({"model.embed_tokens.weight": embed}, "export/model.safetensors")
-    write_json("export/config.json", {"model_type": "llama", "tie_word_embeddings": False})
-    yield step("compare a.pt export", 1, ["different", "broken"])
+    state = llama()
+    torch.save(state | {HEAD: state[EMBED]}, "a.pt")
+    save_package(without(state, HEAD), "tied", True)
+    save_package(without(state, HEAD), "export", False)
+    yield step("compare a.pt tied", 0, "equivalent")
+    yield step("compare a.pt export", 1, "broken", says=[HEAD])
 
 
 @case
@@ -156,14 +165,10 @@ def index_lists_a_dropped_name():
 @case
 def tie_flag():
     """The config's tie flag must agree with the tensors."""
-    embed, head = torch.randn(20, 8), torch.randn(20, 8)
-    for folder, tied, extra in (
-        ("lies", True, {"lm_head.weight": head}),
-        ("kept", True, {"lm_head.weight": embed}),
-        ("dropped", True, {}),
-    ):
-        save_st({"model.embed_tokens.weight": embed} | extra, f"{folder}/model.safetensors")
-        write_json(f"{folder}/config.json", {"model_type": "llama", "tie_word_embeddings": tied})
+    state = llama()
+    save_package(state | {HEAD: nudged(state[HEAD])}, "lies", True)
+    save_package(state, "kept", True)
+    save_package(without(state, HEAD), "dropped", True)
     yield step("check lies", 1, "broken", says=["tie_word_embeddings"])
     yield step("check kept", 0, "sound")
     yield step("compare kept dropped", 0, "equivalent")
@@ -172,10 +177,8 @@ def tie_flag():
 @case
 def untied_without_a_head():
     """The config promises a head of its own, and the package has none."""
-    save_st(without(with_equal_head(), HEAD), "model/model.safetensors")
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
-    write_json("model/config.json", config)
-    save_st(without(with_equal_head(), HEAD), "headless/model.safetensors")
-    write_json("headless/config.json", config | {"architectures": ["LlamaModel"]})
+    state = without(llama(), HEAD)
+    save_package(state, "model", False)
+    save_package(state, "headless", False, "LlamaModel")
     yield step("check model", 1, "broken", says=["tie_word_embeddings"])
     yield step("check headless", 0, "sound")

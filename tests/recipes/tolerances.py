@@ -58,7 +58,7 @@ def tolerance_formula():
     """|export - source| <= atol + rtol * |source|: the terms add, and the source is the reference."""
     save_pair({"w": torch.tensor([1.0])}, {"w": torch.tensor([2.0])})
     yield step(PAIR + " --rtol 0.625 --atol 0.5", 0, "close")
-    yield step(PAIR + " --rtol 0.75", 1, "different")
+    yield step(PAIR + " --rtol 0.75", 1, "different", codes=["few-elements"])
 
 
 @case
@@ -68,7 +68,7 @@ def each_tolerance_alone():
     yield step(PAIR + " --atol 0.125", 1, "different", entries={"large": differs(), "zero": {"status": "close"}})
     yield step(PAIR + f" --rtol {2**-10}", 1, "different", entries={"large": {"status": "close"}, "zero": differs()})
     yield step(PAIR + " --atol 1", 0, "close")
-    yield step(PAIR + " --atol 0.99999999", 1, "different")
+    yield step(PAIR + " --atol 0.99999999", 1, "different", codes=["few-elements"])
     yield step(PAIR, 1, "different", prints=["--atol|--rtol"])
 
 
@@ -79,7 +79,7 @@ def tolerance_is_not_needed():
     save_pair(state, state)
     yield identical(3, PAIR + " --atol 1 --allow-cast --strict --require identical")
     for flag in ("--atol=-1", "--rtol=nan", "--atol=much", "--require=close", "--no-such-flag"):
-        yield step(f"{PAIR} {flag}", 2, "error")
+        yield step(f"{PAIR} {flag}", 2, "error", codes=["usage"])
 
 
 @case

@@ -189,11 +189,11 @@ def test_the_page_fits_a_phone(show, page):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-@pytest.mark.parametrize("target", ["model.safetensors", "absent/report.html"])
-def test_a_page_that_cannot_be_saved_is_an_error_and_harms_nothing(binary, tmp_path, target):
+@pytest.mark.parametrize(("target", "code"), [("model.safetensors", "usage"), ("absent/report.html", "output")])
+def test_a_page_that_cannot_be_saved_is_an_error_and_harms_nothing(binary, tmp_path, target, code):
     model = tmp_path / "model.safetensors"
     model.write_bytes(safetensors(SOURCE))
     done = subprocess.run([binary, "check", model, "--json", "--html", tmp_path / target], capture_output=True)
     report = json.loads(done.stdout)
-    assert (done.returncode, report["verdict"], report["findings"][0]["code"]) == (2, "error", "output")
+    assert (done.returncode, report["verdict"], report["findings"][0]["code"]) == (2, "error", code)
     assert model.read_bytes() == safetensors(SOURCE)

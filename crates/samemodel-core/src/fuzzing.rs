@@ -1,13 +1,15 @@
 //! Entry points for the targets in fuzz/. Each must return, whatever its input.
 
-use crate::bytes::{Cursor, Memory};
-use crate::formats::distributed;
-use crate::measure::{Meter, Survey, Tolerance};
-use crate::model::Model;
-use crate::pairing::Policy;
+use samemodel_base::bytes::{Cursor, Memory};
+use samemodel_base::progress::Progress;
+use samemodel_formats as formats;
+use samemodel_formats::distributed;
+use samemodel_tensor::measure::{Meter, Survey, Tolerance};
+use samemodel_tensor::model::Model;
+
 use crate::pairing::rules::Rules;
-use crate::progress::Progress;
-use crate::{formats, judge, pairing, settings};
+use crate::pairing::{self, Policy};
+use crate::{judge, settings};
 
 /// Larger tensors are legal, but would only slow the fuzzer down.
 const MOST_BYTES_READ: u64 = 1 << 16;
@@ -41,7 +43,7 @@ pub fn pickle(data: Vec<u8>) {
     formats::pickle::load(&mut Cursor::new(Memory::blob("fuzz", data))).ok();
 }
 
-/// Whatever rules are read must be read again from what is written.
+/// Checks that any rules that parse survive a round trip through the writer.
 pub fn rules(data: Vec<u8>) {
     if let Ok(rules) = Rules::read(&*Memory::blob("fuzz", data)) {
         let written = rules.to_toml();
@@ -82,6 +84,7 @@ fn pair_both_ways(weights: &Model, model: &Model) {
         return;
     }
     let policy = Policy {
+        loaders: Default::default(),
         source_key: None,
         export_key: None,
         ignore: &[],

@@ -11,42 +11,43 @@
 //!
 //! The modules are the stages that docs/architecture.md describes.
 
-mod bytes;
 mod commands;
-mod fault;
-mod formats;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-mod glob;
 mod judge;
-mod limits;
 #[doc(hidden)]
 pub mod live;
-mod measure;
-mod model;
-mod names;
+mod loaders;
+mod mapping;
+mod options;
 mod package;
 mod pairing;
 mod parts;
 mod predictions;
 mod process;
-mod progress;
 mod receipt;
 mod render;
 mod report;
 mod runtime;
 mod settings;
+mod table;
 mod training;
 
-pub use commands::{
+#[doc(hidden)]
+pub use commands::{Artifact, export};
+pub use commands::{check, compare, inspect, merge, parity, pr, reload, resume, verify};
+pub use options::{
     CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions, Requirement,
-    ResumeOptions, VerifyOptions, check, compare, inspect, merge, parity, pr, reload, resume, verify,
+    ResumeOptions, VerifyOptions,
 };
-pub use progress::Progress;
 pub use render::TextOptions;
 pub use report::{
-    Cause, Content, Counts, Entry, Finding, Input, Quantized, Report, Severity, StateKind, Stats, Status, Step,
-    ValueStats, Verdict,
+    Cause, Content, Counts, Entry, Finding, Input, Proof, Quantized, Report, Scope, Severity, StateKind, Stats, Status,
+    Step, ValueStats, Verdict,
 };
 pub use runtime::Engine;
+#[doc(hidden)]
+pub use runtime::prefer_onnx_runtime;
+pub use samemodel_base::fault::Code;
+pub use samemodel_base::progress::Progress;

@@ -1,18 +1,18 @@
 //! The steps of `export_onnx` and of a live `parity` that are no commands.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use samemodel_core::{CompareOptions, live};
+use samemodel_core::{CompareOptions, export};
 
 use crate::job::interruptibly;
+use crate::live::{Word, command_line};
 use crate::report::Report;
 
 #[pyclass(frozen, module = "samemodel._native")]
-pub struct Weight(live::Weight);
+pub struct Weight(export::Weight);
 
 #[pymethods]
 impl Weight {
@@ -34,12 +34,13 @@ impl Weight {
 
 /// `words` are those of `compare FILE MODULE`.
 #[pyfunction]
-pub fn weights_for(py: Python, words: Vec<OsString>) -> PyResult<(Report, Vec<Weight>)> {
-    let paired = interruptibly(py, move |progress| {
-        samemodel::comparison(&words, progress)
-            .map(|(file, module, options)| live::weights_for(&file, &module, &options))
-    });
-    let (report, weights) = paired?.map_err(PyValueError::new_err)?;
+pub fn weights_for(py: Python, words: Vec<Word>) -> PyResult<(Report, Vec<Weight>)> {
+    let (words, models) = command_line(words);
+    let (file, module, mut options) = samemodel::comparison(&words).map_err(PyValueError::new_err)?;
+    let (report, weights) = interruptibly(py, move |progress| {
+        (options.progress, options.live) = (progress, models);
+        export::weights_for(&file, &module, &options)
+    })?;
     Ok((Report(report), weights.into_iter().map(Weight).collect()))
 }
 
@@ -48,7 +49,7 @@ pub fn graph_names(py: Python, model: PathBuf) -> PyResult<(Report, Vec<String>,
     let (report, [inputs, outputs]) = interruptibly(py, move |progress| {
         let mut options = CompareOptions::default();
         options.progress = progress;
-        live::graph_names(&model, &options)
+        export::graph_names(&model, &options)
     })?;
     Ok((Report(report), inputs, outputs))
 }
@@ -56,5 +57,5 @@ pub fn graph_names(py: Python, model: PathBuf) -> PyResult<(Report, Vec<String>,
 #[pyfunction]
 pub fn join(loading: Option<Bound<Report>>, steps: Vec<Bound<Report>>, staged: &str, destination: &str) -> Report {
     let steps: Vec<_> = steps.iter().map(|step| &step.get().0).collect();
-    Report(live::join(loading.as_ref().map(|it| &it.get().0), &steps, [staged, destination]))
+    Report(export::join(loading.as_ref().map(|it| &it.get().0), &steps, [staged, destination]))
 }

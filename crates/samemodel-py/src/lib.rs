@@ -23,14 +23,15 @@ fn main(py: Python, words: Vec<OsString>) -> u8 {
 
 /// Runs a command line without printing.
 #[pyfunction]
-fn run(py: Python, words: Vec<OsString>) -> PyResult<report::Report> {
-    let report = job::interruptibly(py, move |progress| samemodel::report(&words, progress))?;
+fn run(py: Python, words: Vec<live::Word>) -> PyResult<report::Report> {
+    let (words, models) = live::command_line(words);
+    let report = job::interruptibly(py, move |progress| samemodel::report(&words, models, progress))?;
     report.map(report::Report).map_err(PyValueError::new_err)
 }
 
 #[pyfunction]
 fn prefer_onnx_runtime(package: PathBuf) {
-    samemodel_core::live::prefer_onnx_runtime(package);
+    samemodel_core::prefer_onnx_runtime(package);
 }
 
 #[pymodule]
@@ -40,7 +41,7 @@ mod _native {
     #[pymodule_export]
     use super::export::{Weight, graph_names, join, weights_for};
     #[pymodule_export]
-    use super::live::Loan;
+    use super::live::LiveModel;
     #[pymodule_export]
     use super::report::Report;
     #[pymodule_export]

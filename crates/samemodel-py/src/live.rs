@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use samemodel_core::live::{self, Array, Description, Elements, Fetch, Memory};
+use samemodel_core::live::{self, Array, Description, Elements, Fetch, LiveModels, Memory};
 
 #[derive(FromPyObject)]
 enum Described {
@@ -66,30 +66,47 @@ impl Fetch for Callback {
     }
 }
 
-/// A context manager that gives the model's location.
-#[pyclass(module = "samemodel._native")]
-pub struct Loan(Option<live::Loan>);
+/// The fields of a [`Description`].
+#[derive(FromPyObject)]
+struct Lent {
+    label: String,
+    pickle: Vec<u8>,
+    arrays: Vec<Described>,
+    incidental: HashSet<String>,
+    dispensable: HashSet<String>,
+    config: Option<String>,
+    rebuilt: Vec<(String, Described, Option<Described>)>,
+}
+
+/// It stands in a command line in place of a path.
+#[pyclass(frozen, module = "samemodel._native")]
+pub struct LiveModel(live::LiveModel);
 
 #[pymethods]
-impl Loan {
+impl LiveModel {
     #[new]
-    fn new(
-        py: Python,
-        label: String,
-        pickle: &[u8],
-        arrays: Vec<Described>,
-        incidental: HashSet<String>,
-        dispensable: HashSet<String>,
-    ) -> Self {
-        let (pickle, arrays) = (pickle.to_vec(), arrays.into_iter().map(Array::from).collect());
-        Self(Some(py.detach(|| live::Loan::new(Description { label, pickle, arrays, incidental, dispensable }))))
+    fn new(py: Python, description: Lent) -> Self {
+        let Lent { label, pickle, arrays, incidental, dispensable, config, rebuilt } = description;
+        let arrays = arrays.into_iter().map(Array::from).collect();
+        let rebuilt =
+            rebuilt.into_iter().map(|(name, held, built)| (name, held.into(), built.map(Array::from))).collect();
+        let description = Description { label, pickle, arrays, incidental, dispensable, config, rebuilt };
+        Self(py.detach(|| live::LiveModel::new(description)))
     }
+}
 
-    fn __enter__(&self) -> Option<OsString> {
-        self.0.as_ref().map(|loan| loan.location().into())
-    }
+#[derive(FromPyObject)]
+pub enum Word<'py> {
+    Model(Bound<'py, LiveModel>),
+    Text(OsString),
+}
 
-    fn __exit__(&mut self, _kind: &Bound<PyAny>, _error: &Bound<PyAny>, _traceback: &Bound<PyAny>) {
-        self.0 = None;
-    }
+/// The words with a name in place of each model, and the models by those names.
+pub fn command_line(words: Vec<Word>) -> (Vec<OsString>, LiveModels) {
+    let mut models = LiveModels::default();
+    let text = |word| match word {
+        Word::Model(model) => models.add(model.get().0.clone()).into(),
+        Word::Text(text) => text,
+    };
+    (words.into_iter().map(text).collect(), models)
 }

@@ -1,18 +1,28 @@
-//! The command line.
+//! The command line. The flags are the fields of the library's options.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use samemodel_core::{CheckOptions, CompareOptions, InspectOptions, Progress, Requirement};
+use clap::{Arg, Parser, Subcommand};
+use samemodel_core::{
+    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions, ResumeOptions,
+    VerifyOptions,
+};
 
-use crate::merge::{MergeArguments, parse_part};
-use crate::output::{Output, Receipt};
-use crate::parity::ParityArguments;
-use crate::pr::PrArguments;
-use crate::reload::ReloadArguments;
-use crate::resume::ResumeArguments;
-use crate::serve::ServeArguments;
-use crate::verify::VerifyArguments;
+use crate::output::Output;
+
+const RELOAD_HELP: &str = "In COMMAND, {model} becomes the model and {out} a new, empty folder for the predictions:\n  \
+    samemodel reload --model final --expect saved.csv -- python predict.py {model} {out}/new.csv";
+const RESUME_HELP: &str = "\
+Placeholders in COMMAND:
+  {checkpoint}  the checkpoint to start from
+  {out}         a new, empty folder to save into
+  {steps}       how many more steps to train
+  {stop}        or: the step at which to stop and save
+  {total}       the last step of all runs; build the schedule from it
+
+Example:
+  samemodel resume --from ckpt --steps 6 --stop-after 2 -- python train.py {checkpoint} {steps} {out}";
 
 /// Proves that a converted, reloaded or resumed ML model is still the same model, or says what changed.
 #[derive(Parser)]
@@ -32,7 +42,7 @@ pub enum Command {
         /// What was made from it
         export: PathBuf,
         #[command(flatten)]
-        options: Box<CompareArguments>,
+        options: CompareOptions,
         #[command(flatten)]
         output: Output,
     },
@@ -41,7 +51,7 @@ pub enum Command {
         /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
         model: PathBuf,
         #[command(flatten)]
-        options: CheckArguments,
+        options: CheckOptions,
         #[command(flatten)]
         output: Output,
     },
@@ -50,215 +60,98 @@ pub enum Command {
         /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
         model: PathBuf,
         #[command(flatten)]
-        options: InspectArguments,
+        options: InspectOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Is this Hugging Face conversion pull request safe to merge?
+    #[command(mut_args = hide_unless_for_pr)]
     Pr {
+        /// owner/name, or the address of the pull request
+        repository: String,
+        /// The number of the pull request, unless the address holds it
+        number: Option<u64>,
         #[command(flatten)]
-        arguments: PrArguments,
+        options: CompareOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Does the ONNX model compute the same outputs?
     Parity {
+        /// A recording of inputs and outputs, or another ONNX model
+        reference: PathBuf,
+        /// The ONNX model to run
+        model: PathBuf,
         #[command(flatten)]
-        arguments: ParityArguments,
+        options: ParityOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Does a fresh process give the saved predictions?
+    #[command(after_help = RELOAD_HELP)]
     Reload {
+        /// The file or folder that the command loads
+        #[arg(long, value_name = "PATH")]
+        model: PathBuf,
+        /// The saved predictions: JSON, JSON Lines, CSV, plain text or tensors
+        #[arg(long, value_name = "FILE")]
+        expect: PathBuf,
+        /// The program and its arguments, with placeholders. It runs without a shell
+        #[arg(last = true, required = true, value_name = "COMMAND", help_heading = "Arguments")]
+        command: Vec<OsString>,
         #[command(flatten)]
-        arguments: ReloadArguments,
+        options: ReloadOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Does interrupted training end where uninterrupted training does?
+    #[command(after_help = RESUME_HELP)]
     Resume {
+        /// The checkpoint that every run starts from
+        #[arg(long, value_name = "CKPT")]
+        from: PathBuf,
+        /// Always in force; accepted so that the flags of `compare` carry over
+        #[arg(long, hide = true)]
+        all_files: bool,
+        /// The program and its arguments, with placeholders. It runs without a shell
+        #[arg(last = true, required = true, value_name = "COMMAND", help_heading = "Arguments")]
+        command: Vec<OsString>,
         #[command(flatten)]
-        arguments: Box<ResumeArguments>,
+        options: ResumeOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Is this still the model that passed?
     Verify {
+        /// The file that --receipt wrote
+        receipt: PathBuf,
+        /// Another copy of the model, in any format or sharding [default: the files that the receipt names]
+        model: Option<PathBuf>,
         #[command(flatten)]
-        arguments: VerifyArguments,
+        options: VerifyOptions,
         #[command(flatten)]
         output: Output,
     },
     /// What is the verdict of a comparison that ran in parts?
     Merge {
+        /// What `compare --part I/N --json` printed, for every part, in any order
+        #[arg(value_name = "PART.json", required = true)]
+        parts: Vec<PathBuf>,
         #[command(flatten)]
-        arguments: MergeArguments,
+        options: MergeOptions,
         #[command(flatten)]
         output: Output,
     },
     /// Offer pr and compare for Hugging Face models as a web page
-    Serve(ServeArguments),
+    #[cfg(feature = "serve")]
+    Serve(crate::serve::ServeArguments),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Required {
-    Identical,
-    Equivalent,
-}
-
-impl From<Required> for Requirement {
-    fn from(required: Required) -> Self {
-        match required {
-            Required::Identical => Self::Identical,
-            Required::Equivalent => Self::Equivalent,
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct Gate {
-    /// Exit with 1 on a warning
-    #[arg(long, help_heading = "For CI")]
-    strict: bool,
-    /// Exit with 1 on a weaker verdict
-    #[arg(long, value_name = "VERDICT", help_heading = "For CI")]
-    require: Option<Required>,
-}
-
-impl Gate {
-    /// The options `strict` and `require`.
-    pub fn resolve(self) -> (bool, Option<Requirement>) {
-        (self.strict, self.require.map(Into::into))
-    }
-}
-
-#[derive(Args)]
-pub struct CompareArguments {
-    /// Floats pass when |export - source| <= A + R * |source|
-    #[arg(long, value_name = "R", help_heading = "Values")]
-    rtol: Option<f64>,
-    /// The absolute part of the tolerance
-    #[arg(long, value_name = "A", help_heading = "Values")]
-    atol: Option<f64>,
-    /// Pass a float of another dtype that is exactly the source rounded to nearest even
-    #[arg(long, help_heading = "Values")]
-    allow_cast: bool,
-    /// Pass a quantised tensor whose every block is as near the source as its type can be expected to get
-    #[arg(long, help_heading = "Values")]
-    allow_quantized: bool,
-    /// Merge this LoRA adapter into the source first
-    #[arg(long, value_name = "DIR", help_heading = "Values")]
-    adapter: Option<PathBuf>,
-
-    /// Leave these names out on both sides; * spans dots
-    #[arg(long, value_name = "GLOB", help_heading = "Names")]
-    ignore: Vec<String>,
-    /// The export may lack these names; any that it holds is compared
-    #[arg(long, value_name = "GLOB", help_heading = "Names")]
-    allow_missing: Vec<String>,
-    /// Source name to export name; each * carries over
-    #[arg(long, value_name = "OLD=NEW", help_heading = "Names")]
-    rename: Vec<String>,
-    /// TOML rules, or a JSON table of source name to export name
-    #[arg(long, value_name = "FILE", help_heading = "Names")]
-    rules: Option<PathBuf>,
-    /// Save the rules that would explain the unpaired tensors
-    #[arg(long, value_name = "FILE", help_heading = "Names")]
-    write_rules: Option<PathBuf>,
-    /// Use only this part of a nested source
-    #[arg(long, value_name = "PATH", help_heading = "Names")]
-    source_key: Option<String>,
-    /// Use only this part of a nested export
-    #[arg(long, value_name = "PATH", help_heading = "Names")]
-    export_key: Option<String>,
-
-    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
-    #[arg(long, value_name = "NAME", help_heading = "Folders")]
-    variant: Option<String>,
-    /// Compare every checkpoint and JSON file, not only what a loader reads
-    #[arg(long, conflicts_with = "variant", help_heading = "Folders")]
-    all_files: bool,
-    /// Do not compare configs or tokenizers
-    #[arg(long, help_heading = "Folders")]
-    weights_only: bool,
-    /// Leave this setting out
-    #[arg(long, value_name = "KEY", help_heading = "Folders")]
-    ignore_setting: Vec<String>,
-
-    #[command(flatten)]
-    gate: Gate,
-    #[command(flatten)]
-    receipt: Receipt,
-
-    /// Do only share I of N, counted from 1; the --json reports of all N are the input of `merge`
-    #[arg(long, value_name = "I/N", value_parser = parse_part, help_heading = "On a cluster")]
-    part: Option<(u32, u32)>,
-}
-
-impl CompareArguments {
-    pub fn resolve(self, progress: Progress) -> CompareOptions {
-        let mut options = CompareOptions::default();
-        options.rtol = self.rtol.unwrap_or_default();
-        options.atol = self.atol.unwrap_or_default();
-        options.allow_cast = self.allow_cast;
-        options.allow_quantized = self.allow_quantized;
-        options.adapter = self.adapter;
-        options.ignore = self.ignore;
-        options.allow_missing = self.allow_missing;
-        options.rename = self.rename;
-        options.rules = self.rules;
-        options.write_rules = self.write_rules;
-        options.source_key = self.source_key;
-        options.export_key = self.export_key;
-        options.variant = self.variant;
-        options.all_files = self.all_files;
-        options.weights_only = self.weights_only;
-        options.ignore_setting = self.ignore_setting;
-        (options.strict, options.require) = self.gate.resolve();
-        options.receipt = self.receipt.path;
-        options.part = self.part;
-        options.progress = progress;
-        options
-    }
-}
-
-#[derive(Args)]
-pub struct CheckArguments {
-    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
-    #[arg(long, value_name = "NAME")]
-    variant: Option<String>,
-    /// Exit with 1 on a warning
-    #[arg(long)]
-    strict: bool,
-    #[command(flatten)]
-    receipt: Receipt,
-}
-
-impl CheckArguments {
-    pub fn resolve(self, progress: Progress) -> CheckOptions {
-        let mut options = CheckOptions::default();
-        (options.variant, options.strict, options.progress) = (self.variant, self.strict, progress);
-        options.receipt = self.receipt.path;
-        options
-    }
-}
-
-#[derive(Args)]
-pub struct InspectArguments {
-    /// Read model.NAME.safetensors and its kin, or the GGUF model with NAME in its path
-    #[arg(long, value_name = "NAME")]
-    variant: Option<String>,
-    /// Read every value, for its range, mean and spread
-    #[arg(long)]
-    stats: bool,
-}
-
-impl InspectArguments {
-    pub fn resolve(self, progress: Progress) -> InspectOptions {
-        let mut options = InspectOptions::default();
-        (options.variant, options.stats, options.progress) = (self.variant, self.stats, progress);
-        options
-    }
+/// `pr` refuses the flags of `compare` that would change a loader's view of the model.
+fn hide_unless_for_pr(argument: Arg) -> Arg {
+    let is_of_compare = matches!(argument.get_help_heading(), Some("Values" | "Names" | "Folders" | "On a cluster"));
+    let applies = ["rtol", "atol", "allow_cast", "ignore", "allow_missing"].contains(&argument.get_id().as_str());
+    argument.hide(is_of_compare && !applies)
 }

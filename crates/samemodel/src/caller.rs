@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use samemodel_core::{Progress, Report};
+use samemodel_core::{Code, Progress, Report};
 
 use crate::output::Output;
 use crate::{progress_bar, user_command};
@@ -19,7 +19,7 @@ pub enum Caller<'a> {
 impl Caller<'_> {
     /// Even a bug ends in a report, so that `--json` always prints one.
     pub fn run(&mut self, command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> u8 {
-        let bug = |_| Report::failure(command, "bug", "samemodel failed on this input. Please report it.");
+        let bug = |_| Report::failure(command, Code::Bug, "samemodel failed on this input. Please report it.");
         let job = |progress| catch_unwind(AssertUnwindSafe(|| job(progress))).unwrap_or_else(bug);
         match self {
             Self::Terminal => output.emit(progress_bar::show_during(job)),

@@ -3,23 +3,23 @@
 //! Programs use `samemodel-core`; nothing here is a stable API.
 
 mod arguments;
+mod artifacts;
 mod caller;
-mod merge;
 mod output;
-mod parity;
-mod pr;
 mod progress_bar;
-mod reload;
-mod resume;
+#[cfg(feature = "serve")]
 mod serve;
 mod user_command;
-mod verify;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use samemodel_core::{CompareOptions, Progress, Report, check, compare, inspect};
+use samemodel_core::live::LiveModels;
+use samemodel_core::{
+    CompareOptions, Progress, Report, check, compare, inspect, merge, parity, pr, reload, resume, verify,
+};
 
 use arguments::{Cli, Command};
 use caller::Caller;
@@ -27,53 +27,79 @@ use caller::Caller;
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 #[doc(hidden)]
 pub fn main(words: &[OsString]) -> u8 {
-    match Cli::try_parse_from(words) {
-        Ok(cli) => execute(cli.command, &mut Caller::Terminal),
+    match parse(words) {
+        Ok(cli) => execute(cli.command, LiveModels::default(), &mut Caller::Terminal),
         Err(error) => output::wrong_call(&error, words),
     }
 }
 
 /// Runs a command line without printing, and returns its report. The error says what is wrong with the words.
 #[doc(hidden)]
-pub fn report(words: &[OsString], progress: Progress) -> Result<Report, String> {
-    let cli = Cli::try_parse_from(words).map_err(|error| error.to_string())?;
+pub fn report(words: &[OsString], live: LiveModels, progress: Progress) -> Result<Report, String> {
+    let cli = parse(words).map_err(|error| error.to_string())?;
     let mut report = None;
-    execute(cli.command, &mut Caller::Program { progress, report: &mut report });
+    execute(cli.command, live, &mut Caller::Program { progress, report: &mut report });
     report.ok_or_else(|| "This command gives no report.".to_owned())
 }
 
 /// The source, the export and the options in a command line of `compare`.
 #[doc(hidden)]
-pub fn comparison(words: &[OsString], progress: Progress) -> Result<(PathBuf, PathBuf, CompareOptions), String> {
+pub fn comparison(words: &[OsString]) -> Result<(PathBuf, PathBuf, CompareOptions), String> {
     match Cli::try_parse_from(words).map_err(|error| error.to_string())?.command {
-        Command::Compare { source, export, options, .. } => Ok((source, export, options.resolve(progress))),
+        Command::Compare { source, export, options, .. } => Ok((source, export, options)),
         _ => Err("This is no comparison.".to_owned()),
     }
 }
 
-fn execute(command: Command, caller: &mut Caller) -> u8 {
+fn parse(words: &[OsString]) -> Result<Cli, clap::Error> {
+    let parsed = Cli::try_parse_from(words);
+    let is_help = parsed.as_ref().is_err_and(|error| !error.use_stderr());
+    if !is_help {
+        artifacts::withdraw(words).map_err(|refusal| clap::Error::raw(ErrorKind::ArgumentConflict, refusal + "\n"))?;
+    }
+    parsed
+}
+
+fn execute(command: Command, live: LiveModels, caller: &mut Caller) -> u8 {
     // A model may have more shards than the usual soft limit of open files. If this fails, opening says so.
     rlimit::increase_nofile_limit(1 << 16).ok();
     match command {
-        Command::Compare { source, export, options, output } => {
-            caller.run("compare", &output, |progress| compare(&source, &export, &options.resolve(progress)))
+        Command::Compare { source, export, mut options, output } => caller.run("compare", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            compare(source, export, &options)
+        }),
+        Command::Check { model, mut options, output } => caller.run("check", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            check(model, &options)
+        }),
+        Command::Inspect { model, mut options, output } => caller.run("inspect", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            inspect(model, &options)
+        }),
+        Command::Parity { reference, model, mut options, output } => caller.run("parity", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            parity(reference, model, &options)
+        }),
+        Command::Pr { repository, number, mut options, output } => caller.run("pr", &output, |progress| {
+            options.progress = progress;
+            pr(&repository, number, &options)
+        }),
+        Command::Reload { model, expect, command, mut options, output } => {
+            caller.supervise("reload", &output, |progress| {
+                options.progress = progress;
+                reload(model, expect, &command, &options)
+            })
         }
-        Command::Check { model, options, output } => {
-            caller.run("check", &output, |progress| check(&model, &options.resolve(progress)))
-        }
-        Command::Inspect { model, options, output } => {
-            caller.run("inspect", &output, |progress| inspect(&model, &options.resolve(progress)))
-        }
-        Command::Parity { arguments, output } => caller.run("parity", &output, |progress| arguments.run(progress)),
-        Command::Pr { arguments, output } => caller.run("pr", &output, |progress| arguments.run(progress)),
-        Command::Reload { arguments, output } => {
-            caller.supervise("reload", &output, |progress| arguments.run(progress))
-        }
-        Command::Resume { arguments, output } => {
-            caller.supervise("resume", &output, |progress| arguments.run(progress))
-        }
-        Command::Verify { arguments, output } => caller.run("verify", &output, |progress| arguments.run(progress)),
-        Command::Merge { arguments, output } => caller.run("merge", &output, |_| arguments.run()),
+        Command::Resume { from, command, mut options, output, .. } => caller.supervise("resume", &output, |progress| {
+            options.progress = progress;
+            resume(from, &command, &options)
+        }),
+        Command::Verify { receipt, model, mut options, output } => caller.run("verify", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            verify(receipt, model.as_deref(), &options)
+        }),
+        Command::Merge { parts, options, output } => caller.run("merge", &output, |_| merge(&parts, &options)),
+        #[cfg(feature = "serve")]
         Command::Serve(arguments) => serve::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anstream::{AutoStream, ColorChoice};
 use clap::Args;
-use samemodel_core::{Report, TextOptions};
+use samemodel_core::{Code, Report, TextOptions};
 
 pub const NO_VERDICT: u8 = 2;
 
@@ -25,14 +25,6 @@ pub struct Output {
     /// Do not cut long lists
     #[arg(long)]
     all: bool,
-}
-
-/// The flag of every command whose verdict can be checked again.
-#[derive(Args)]
-pub struct Receipt {
-    /// Also save a receipt, which `verify` can check later
-    #[arg(id = "receipt", long, value_name = "FILE", help_heading = "Output")]
-    pub path: Option<PathBuf>,
 }
 
 impl Output {
@@ -78,7 +70,7 @@ pub fn wrong_call(error: &clap::Error, words: &[OsString]) -> u8 {
         let command =
             words.iter().filter_map(|word| word.to_str()).find(|word| !word.starts_with('-')).unwrap_or_default();
         let message = error.to_string();
-        let report = Report::failure(command, "usage", message.trim().trim_start_matches("error: "));
+        let report = Report::failure(command, Code::Usage, message.trim().trim_start_matches("error: "));
         return Output { json: true, ..Output::default() }.emit(report);
     }
     error.print().ok();

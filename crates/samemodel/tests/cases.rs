@@ -50,11 +50,13 @@ struct Call {
     passed: Option<Value>,
     counts: BTreeMap<String, Value>,
     entries: BTreeMap<String, ExpectedEntry>,
+    codes: Vec<String>,
     says: Vec<String>,
     never_says: Vec<String>,
     prints: Vec<String>,
     never_prints: Vec<String>,
     never_creates: Vec<PathBuf>,
+    keeps: Vec<PathBuf>,
     writes: BTreeMap<PathBuf, BTreeMap<String, Value>>,
 }
 
@@ -176,6 +178,8 @@ impl Call {
     }
 
     fn check(&self, folder: &Path) -> Result<(), Failed> {
+        let kept = || self.keeps.iter().map(|path| fs::read(folder.join(path))).collect::<io::Result<Vec<_>>>();
+        let before = kept()?;
         let Output { exit, stdout, stderr } = self.run(folder, &["--json"])?;
         let report: Value = serde_json::from_str(&stdout)
             .map_err(|error| format!("exit {exit}, and standard output is not JSON ({error}): {stderr}"))?;
@@ -205,6 +209,11 @@ impl Call {
             for (pointer, expected) in fields {
                 faults.equal(pointer, written.pointer(pointer).unwrap_or(&json!("absent")), expected);
             }
+        }
+        faults.require(kept().is_ok_and(|after| after == before), format!("one of {:?} was changed", self.keeps));
+        for code in &self.codes {
+            let has_code = items(&report["findings"]).iter().any(|finding| finding["code"] == *code);
+            faults.require(has_code, format!("no finding has the code {code}"));
         }
         for path in &self.never_creates {
             faults.require(!folder.join(path).exists(), format!("{} was created", path.display()));

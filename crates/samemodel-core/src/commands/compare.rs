@@ -1,14 +1,17 @@
-//! Does the export hold the same weights and settings as the source?
+//! The `compare` command: checks that an export has the same weights and settings as its source.
 
 use std::path::Path;
 
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::model::Model;
+
 use super::comparer::Comparer;
-use super::{CompareOptions, output, part, receipt};
-use crate::fault::{Fault, Result};
+use super::{Artifact, CompareOptions, part, receipt};
 use crate::package::{Package, Selection};
 use crate::pairing::adapter;
 use crate::receipt::Evidence;
-use crate::report::{Finding, Report, Verdict};
+use crate::report::{Finding, Proof, Report, StateKind, Verdict};
 use crate::training;
 
 /// Compares two models, each a file, a shard index or a folder. Every failure is in the report.
@@ -18,8 +21,10 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
     receipt::run("compare", best, options.gate(), options.request(), |report, evidence| {
         let part = part::begin(options, report)?;
         let mut comparer = Comparer::new(options)?;
-        let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files };
-        let open = |location| super::open_with(&comparer.locator, location, &selection, &comparer.meter);
+        let selection = Selection { variant: options.variant.as_deref(), all_files: options.all_files, recorded: &[] };
+        let open = |location| {
+            super::open_with(&comparer.locator, &comparer.options.live, location, &selection, &comparer.meter)
+        };
         let (mut source, mut export) = match rayon::join(|| open(locations[0]), || open(locations[1])) {
             (Ok(source), Ok(export)) => (source, export),
             (Err(first), Err(second)) if first.message != second.message => {
@@ -30,7 +35,9 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         };
         super::introduce(&source, "source", locations[0], report);
         super::introduce(&export, "export", locations[1], report);
-        report.findings.extend(source.warn_if_stood_in_for_by(&export).or(export.warn_if_stood_in_for_by(&source)));
+        if options.adapter.is_none() && options.source_key == options.export_key {
+            source.refuse_if_same_as(&export)?;
+        }
         evidence.add("source", &source);
         evidence.add("export", &export);
         super::require_variant(selection.variant, &[&source, &export])?;
@@ -38,33 +45,40 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         if let Some(location) = &options.adapter {
             apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }
-        source.prepare_for(&export).and_then(|()| export.prepare_for(&source))?;
+        report.findings.extend(source.prepare_for(&export)?);
+        report.findings.extend(export.prepare_for(&source)?);
         if let Some(part) = part {
             return part::compare(part, &comparer, [&source, &export], report);
         }
-        // A large tokenizer is a fifth of a second's work for one thread.
+        // Settings are compared in parallel with the weights: a large tokenizer takes 0.2 s on one thread.
         let mut of_settings = Report::open("compare");
         let (weights, settings) = rayon::join(
             || comparer.weights(&source, &export, report),
             || comparer.settings(&source, &export, &mut of_settings),
         );
+        report.scope.absorb(&of_settings.scope);
         report.findings.extend(weights.map(|()| of_settings.findings)?);
         settings?;
-        round_off(report, options.write_rules.as_deref(), || comparer.rules.to_toml())
+        finish_report(report, options.write_rules.as_deref(), || comparer.rules.to_toml())
     })
 }
 
 /// The steps that need all entries, and so wait for `merge` when there are parts.
-pub(super) fn round_off(
+pub(super) fn finish_report(
     report: &mut Report,
     write_rules: Option<&Path>,
     in_force: impl FnOnce() -> String,
 ) -> Result<()> {
     report.findings.extend(training::notes(&report.entries));
+    let has_state = report.entries.iter().any(|entry| entry.kind.is_some_and(|kind| kind != StateKind::Parameters));
+    report.proves([Proof::Weights].into_iter().chain(has_state.then_some(Proof::TrainingState)));
     if let Some(path) = write_rules {
-        output::save_rules(path, &report.proposed_rules.clone().unwrap_or_else(in_force))?;
-        let message = format!("Rules saved in {}. Read them, then prove the model with --rules.", path.display());
-        report.findings.push(Finding::note("rules", message));
+        Artifact::Rules.save(path, &report.proposed_rules.clone().unwrap_or_else(in_force))?;
+        let message = match report.proposed_rules {
+            Some(_) => format!("Rules saved in {}. Read them, then prove the model with --rules.", path.display()),
+            None => format!("No new rule was found, so {} holds only those in force.", path.display()),
+        };
+        report.findings.push(Finding::note(Code::Rules, message));
     }
     Ok(())
 }
@@ -77,16 +91,27 @@ fn apply_adapter(
     report: &mut Report,
     evidence: &mut Evidence,
 ) -> Result<()> {
-    let adapter = super::open_with(&comparer.locator, location, &Selection::default(), &comparer.meter)?;
+    let adapter =
+        super::open_with(&comparer.locator, &comparer.options.live, location, &Selection::default(), &comparer.meter)?;
     super::introduce(&adapter, "adapter", location, report);
     evidence.add("adapter", &adapter);
-    let folder =
-        adapter.folder().ok_or_else(|| Fault::error("usage", "--adapter takes the adapter's folder, not a file."))?;
-    if adapter::untie(&mut source.model, &adapter.model, &export.model) {
+    let folder = adapter
+        .folder()
+        .ok_or_else(|| Fault::error(Code::Usage, "--adapter takes the adapter's folder, not a file."))?;
+    let vocabulary =
+        |model: &Model| model.tensors().find(|(name, _)| names::is_embedding(name)).map(|(_, it)| it.shape().to_vec());
+    let before = vocabulary(&source.model);
+    let restored = source.loaded.iter().flat_map(|it| &it.loading).flat_map(|it| &it.restored).map(|(name, _)| &**name);
+    if adapter::untie(&mut source.model, restored, &adapter.model, &export.model) {
         comparer.ignored_settings.push("tie_word_embeddings".to_owned());
     }
     let cast_to = comparer.options.allow_cast.then_some(&export.model);
-    adapter::merge(&mut source.model, &adapter.model, folder, cast_to)?;
+    let class = source.loaded.iter().find(|it| it.scope.is_empty()).and_then(|it| Some(&it.loading.as_ref()?.class));
+    adapter::merge(&mut source.model, class, &adapter.model, folder, cast_to)?;
+    report.findings.extend(adapter.loaded.iter().flat_map(|loaded| loaded.faults(|_| false)));
+    if vocabulary(&source.model) != before {
+        comparer.ignored_settings.push("vocab_size".to_owned());
+    }
     let config = folder.open_if_present("adapter_config.json")?;
     source.files.extend(adapter.files.into_iter().chain(config));
     Ok(())

@@ -1,20 +1,22 @@
-//! The stages from pairing on, for two packages that are already open.
+//! Runs pairing, measurement and diagnosis on two open packages.
 
-use super::CompareOptions;
-use crate::bytes::Locator;
-use crate::fault::Result;
-use crate::judge::{self, Ruling, Task, glance, other_files, tie_flags};
-use crate::measure::{Meter, Tolerance};
-use crate::model::Model;
+use samemodel_base::fault::{Code, Result};
+use samemodel_store::Locator;
+use samemodel_tensor::measure::{Meter, Tolerance};
+use samemodel_tensor::model::Model;
+
+use super::{CompareOptions, stale_copies};
+use crate::judge::{self, PairResult, Task, loadable, other_files, sample};
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
-use crate::pairing::{self, Plan, Policy, discovery};
-use crate::parts::{Diagnosis, Part, Worksheet};
-use crate::report::{Finding, Report};
-use crate::{settings, training};
+use crate::pairing::{self, Loaders, Plan, Policy, discovery};
+use crate::parts::{Diagnosis, Measurements, Part};
+use crate::report::{Finding, Proof, Report};
+use crate::settings::{self, Allowances};
+use crate::training;
 
 /// Enough to span a layer or two.
-const PAIRS_GLANCED_AT: usize = 32;
+const PAIRS_SAMPLED: usize = 32;
 
 pub(super) struct Comparer<'a> {
     pub options: &'a CompareOptions,
@@ -25,7 +27,7 @@ pub(super) struct Comparer<'a> {
     pub locator: Locator,
     /// See [`Policy::same_loader`].
     pub same_loader: bool,
-    /// The caller knows that both sides are training checkpoints, with weights in them.
+    /// The caller knows that both sides are training checkpoints that contain weights.
     pub is_training_run: bool,
 }
 
@@ -45,8 +47,13 @@ impl<'a> Comparer<'a> {
         })
     }
 
-    pub fn policy(&self) -> Policy<'_> {
+    pub fn policy<'p>(&'p self, packages: [&'p Package; 2]) -> Policy<'p> {
         Policy {
+            loaders: packages.map(|package| Loaders {
+                loaded: &package.loaded,
+                may_be_state_dict: package.may_be_state_dict(),
+                is_foreign: package.model.graph.is_some() || package.model.metadata.is_some(),
+            }),
             source_key: self.options.source_key.as_deref(),
             export_key: self.options.export_key.as_deref(),
             ignore: &self.options.ignore,
@@ -59,8 +66,8 @@ impl<'a> Comparer<'a> {
         }
     }
 
-    /// Makes quantised weights read as floats. The other tensors of a quantised export are often cast, so under
-    /// `--allow-quantized` they may be.
+    /// Makes quantised weights read as floats. A quantised export often casts its other tensors, so `--allow-quantized`
+    /// allows that too.
     pub fn decode_quantized(&mut self, source: &mut Package, export: &mut Package, report: &mut Report) -> Result<()> {
         let (models, is_allowed) = ([&mut source.model, &mut export.model], self.tolerance.allow_quantized);
         report.findings.extend(pairing::quantized::decode(models, is_allowed, &self.meter)?);
@@ -70,94 +77,115 @@ impl<'a> Comparer<'a> {
 
     /// Adds the entries, findings and proposed rules of one pair of models.
     pub fn weights(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
-        self.worksheet(source, export, Part::ONLY)?.enter_in(report);
+        self.measure(source, export, Part::ONLY)?.enter_in(report);
         Ok(())
     }
 
-    /// Does all the reading of weights that falls to `part`.
-    pub fn worksheet(&self, source: &Package, export: &Package, part: Part) -> Result<Worksheet> {
+    /// Reads and measures the weights assigned to `part`.
+    pub fn measure(&self, source: &Package, export: &Package, part: Part) -> Result<Measurements> {
         let models = [&source.model, &export.model];
-        let (mut plan, stands_alone) = self.plan(models, part)?;
+        let policy = self.policy([source, export]);
+        let (mut plan, stands_alone) = self.plan(models, &policy, part)?;
         other_files::excuse_patterns([source, export], &self.options.ignore, &mut plan.findings);
-        let share = if stands_alone { Part::ONLY } else { part };
+        let own_part = if stands_alone { Part::ONLY } else { part };
         let failed_on_headers = plan.pairs.iter().filter(|pair| judge::fails_on_headers(pair)).count();
         self.options.progress.add_failed_on_headers(failed_on_headers);
-        let mut rulings = self.rule(&plan, share.tasks(&plan.pairs, self.tolerance), models)?;
+        let mut results = self.judge(&plan, own_part.tasks(&plan.pairs, self.tolerance), models)?;
         if self.is_training_run || plan.keys == [None, None] && models.into_iter().rev().all(training::is_checkpoint) {
-            training::label(rulings.iter_mut().map(|ruling| &mut ruling.entry), models);
+            training::label(results.iter_mut().map(|result| &mut result.entry), models);
         }
-        let is_first_to_fail = match rulings.iter().any(Ruling::has_failed) {
-            true if failed_on_headers > 0 => share.is_first(),
-            true => !self.sees_failure_before(&plan, rulings[0].task.pair)?,
+        let is_first_to_fail = match results.iter().any(PairResult::has_failed) {
+            true if failed_on_headers > 0 => own_part.is_first(),
+            true => !self.sees_failure_before(&plan, results[0].task.pair)?,
             false => false,
         };
-        let diagnosis = is_first_to_fail.then(|| self.diagnose(&plan, &rulings, models)).transpose()?;
+        let diagnosis = is_first_to_fail.then(|| self.diagnose(&plan, &results, models, &policy)).transpose()?;
         source.confirm_unchanged().and(export.confirm_unchanged())?;
         let mut plan = part.outline(&plan);
         plan.compares_a_tensor |= self.is_training_run;
-        Ok(Worksheet { plan, stands_alone, rulings, diagnosis })
+        Ok(Measurements { plan, stands_alone, results, diagnosis })
     }
 
-    /// Pairing may read much, to prove a tie or choose a weight set. So parts plan on samples, which gives them all
-    /// one plan, and share the proof. The flag tells that this part's share of the proof led it to another plan.
-    fn plan<'m>(&self, models: [&'m Model; 2], part: Part) -> Result<(Plan<'m>, bool)> {
-        let plan_with = |meter: &Meter| pairing::plan(models, &self.policy(), meter);
+    /// Pairing can read a lot of data to prove a tie or choose a weight set. So all parts build the same plan from
+    /// samples, and each proves a share of the sampled claims. The flag is set if this part's share led to a different
+    /// plan.
+    fn plan<'m>(&self, models: [&'m Model; 2], policy: &Policy, part: Part) -> Result<(Plan<'m>, bool)> {
+        let plan_with = |meter: &Meter| pairing::plan(models, policy, meter);
         if part == Part::ONLY {
             return Ok((plan_with(&self.meter)?, false));
         }
-        let (presumed, presumptions) = self.meter.presuming(plan_with)?;
+        let (sampled, sampled_claims) = self.meter.on_samples(plan_with)?;
         let (index, count) = part.index_of_count();
-        if !self.meter.prove(&presumptions.share(index, count))?.contains(&false) {
-            return Ok((presumed, false));
+        if !self.meter.prove(&sampled_claims.share(index, count))?.contains(&false) {
+            return Ok((sampled, false));
         }
         let proved = plan_with(&self.meter)?;
-        let stands_alone = part.outline(&proved) != part.outline(&presumed);
+        let stands_alone = part.outline(&proved) != part.outline(&sampled);
         Ok((proved, stands_alone))
     }
 
-    fn rule(&self, plan: &Plan, tasks: Vec<Task>, [source, _]: [&Model; 2]) -> Result<Vec<Ruling>> {
-        judge::rule(&plan.pairs, tasks, source, self.tolerance, &self.meter)
+    fn judge(&self, plan: &Plan, tasks: Vec<Task>, [source, _]: [&Model; 2]) -> Result<Vec<PairResult>> {
+        judge::judge_tasks(&plan.pairs, tasks, source, self.tolerance, &self.meter)
     }
 
-    /// A failure that this misses costs only time: two parts then make the same diagnosis.
+    /// Missing a failure here only costs time: two parts then compute the same diagnosis.
     fn sees_failure_before(&self, plan: &Plan, pair: usize) -> Result<bool> {
-        glance::any_plainly_fails(&plan.pairs[pair.saturating_sub(PAIRS_GLANCED_AT)..pair], self.tolerance, &self.meter)
+        sample::any_plainly_fails(&plan.pairs[pair.saturating_sub(PAIRS_SAMPLED)..pair], self.tolerance, &self.meter)
     }
 
-    fn diagnose(&self, plan: &Plan, rulings: &[Ruling], models: [&Model; 2]) -> Result<Diagnosis> {
-        let (policy, meter) = (self.policy(), &self.meter);
-        // A rule is proposed for all transposed tensors at once, whichever part they fell to.
+    fn diagnose(&self, plan: &Plan, results: &[PairResult], models: [&Model; 2], policy: &Policy) -> Result<Diagnosis> {
+        let meter = &self.meter;
+        // One rule is proposed for all transposed tensors, including those assigned to other parts.
         let is_judged = |at: &usize| {
-            rulings
-                .binary_search_by_key(at, |ruling| ruling.task.pair)
-                .is_ok_and(|it| rulings[it].task.stretch.is_none())
+            results.binary_search_by_key(at, |result| result.task.pair).is_ok_and(|it| results[it].task.share.is_none())
         };
         let elsewhere = (0..plan.pairs.len()).filter(|at| !is_judged(at));
-        let transposed = glance::possibly_transposed(&plan.pairs, elsewhere, self.tolerance, meter)?;
-        let transposed = self.rule(plan, transposed.into_iter().map(Task::whole).collect(), models)?;
-        let entries: Vec<_> = rulings.iter().chain(&transposed).map(|ruling| &ruling.entry).collect();
+        let transposed = sample::possibly_transposed(&plan.pairs, elsewhere, self.tolerance, meter)?;
+        let transposed = self.judge(plan, transposed.into_iter().map(Task::whole).collect(), models)?;
+        let entries: Vec<_> = results.iter().chain(&transposed).map(|result| &result.entry).collect();
 
-        let mut findings = Vec::from_iter(pairing::hint_at_matching_set(models, &policy, meter)?);
-        let rules = discovery::propose(plan, &entries, models, &policy, meter, &mut findings)?;
+        let mut findings = Vec::from_iter(pairing::hint_at_matching_set(models, policy, meter)?);
+        let rules = discovery::propose(plan, &entries, models, policy, meter, &mut findings)?;
         Ok(Diagnosis { findings, proposed_rules: rules.as_ref().map(Rules::to_toml) })
     }
 
     pub fn settings(&self, source: &Package, export: &Package, report: &mut Report) -> Result<()> {
         let CompareOptions { ignore, weights_only, .. } = self.options;
         report.findings.extend(other_files::compare([source, export], ignore, !weights_only, &self.meter)?);
+        report.findings.extend(loadable::examine(export, !weights_only, &self.meter)?);
+        report.findings.extend(stale_copies::stale(export, false, &self.options.progress)?);
+        for (ours, theirs) in [(source, export), (export, source)] {
+            if theirs.config().is_some() && !theirs.model.is_live {
+                report.findings.extend(loadable::rebuilt(&ours.model, ignore, &self.meter)?);
+            }
+        }
+        if *weights_only {
+            return Ok(());
+        }
+        if source.model.metadata.is_some() || export.model.metadata.is_some() {
+            return self.gguf_settings(source, export).map(|findings| enter_settings(findings, report));
+        }
+        let allowances = Allowances {
+            ignored: &self.ignored_settings,
+            allows_cast: self.tolerance.allow_rounding,
+            allows_quantization: self.tolerance.allow_quantized
+                && export.model.tensors().any(|(_, tensor)| tensor.quantization.is_some()),
+            is_self_contained: export.model.graph.is_some(),
+        };
+        if !allowances.ignores("dtype") {
+            report.findings.extend(loadable::casts(source, export, allowances.allows_cast, &self.meter)?);
+        }
+        report.findings.extend(settings::compare_stored([&source.model.settings, &export.model.settings], &allowances));
         let (original, exported) = match (&source.layout, &export.layout) {
-            _ if self.options.weights_only => return Ok(()),
-            _ if source.model.metadata.is_some() || export.model.metadata.is_some() => {
-                return self.gguf_settings(source, export).map(|findings| report.findings.extend(findings));
-            }
             (Some(original), Some(exported)) => (original, exported),
-            (Some(original), None) => return note_unpaired_settings(original, "export", report),
-            (None, Some(exported)) => {
-                // The export's config has no original to be compared with, but it must at least fit the tensors.
-                let contradictions = tie_flags::contradictions(&export.model, &self.meter)?;
-                report.findings.extend(contradictions.into_iter().map(|it| Finding::warning(&it.code, it.message)));
-                return note_unpaired_settings(exported, "source", report);
+            _ if let [Some(ours), Some(theirs)] = [source, export].map(Package::config)
+                && (source.model.is_live || export.model.is_live) =>
+            {
+                enter_settings(settings::compare_configs([ours, theirs], &allowances), report);
+                return Ok(());
             }
+            (Some(original), None) => return note_unpaired_settings(original, "export", report),
+            (None, Some(exported)) => return note_unpaired_settings(exported, "source", report),
             (None, None) => return Ok(()),
         };
         // The settings stage follows a manifest by itself.
@@ -166,7 +194,7 @@ impl<'a> Comparer<'a> {
             if let Some(export) = exported.components.iter().find(|export| export.prefix == source.prefix)
                 && (settings::is_package(&source.folder)? || settings::is_package(&export.folder)?)
             {
-                report.findings.extend(settings::compare(&source.folder, &export.folder, &self.ignored_settings)?);
+                enter_settings(settings::compare(&source.folder, &export.folder, &allowances)?, report);
             }
         }
         Ok(())
@@ -184,17 +212,22 @@ impl<'a> Comparer<'a> {
         let Some(folder) = other.settings_folder() else {
             let message =
                 format!("The metadata in {} was not compared. Give the other model as its folder.", metadata.file);
-            return Ok(vec![Finding::note("settings-skipped", message)]);
+            return Ok(vec![Finding::note(Code::SettingsSkipped, message)]);
         };
         settings::gguf::compare(folder, metadata, is_source, &self.ignored_settings)
     }
+}
+
+fn enter_settings(findings: Vec<Finding>, report: &mut Report) {
+    report.proves(findings.iter().all(|finding| finding.code != Code::SettingsSkipped).then_some(Proof::Settings));
+    report.findings.extend(findings);
 }
 
 fn note_unpaired_settings(folder: &Layout, file_side: &str, report: &mut Report) -> Result<()> {
     if settings::is_package(&folder.root)? {
         let message =
             format!("The settings in {} were not compared, since the {file_side} is no folder.", folder.root.name());
-        report.findings.push(Finding::note("settings-skipped", message));
+        report.findings.push(Finding::note(Code::SettingsSkipped, message));
     }
     Ok(())
 }

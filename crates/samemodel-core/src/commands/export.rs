@@ -1,15 +1,17 @@
-//! What the Python package needs, beside the commands, to export a live module and prove the result.
+//! Support for the Python package's export of a live module and its verification.
 
 use std::path::Path;
 
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::model::{Region, Tensor};
+
 use super::CompareOptions;
 use super::comparer::Comparer;
-use crate::fault::{Fault, Result};
-use crate::model::{Region, Tensor};
+use crate::judge;
 use crate::package::{Package, Selection};
 use crate::pairing::{self, Pair, Work};
 use crate::report::{Finding, Gate, Report, Severity, Verdict};
-use crate::{judge, names};
 
 /// The values that a file holds for one tensor of a module.
 pub struct Weight {
@@ -19,7 +21,7 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// As the file stores it, by the name that reports use.
+    /// The stored dtype, spelled as in reports.
     pub fn dtype(&self) -> &'static str {
         self.tensor.dtype.name()
     }
@@ -37,7 +39,7 @@ impl Weight {
 
 fn open(location: &Path, role: &str, comparer: &Comparer, report: &mut Report) -> Result<Package> {
     let selection = Selection { variant: comparer.options.variant.as_deref(), ..Selection::default() };
-    let package = super::open_with(&comparer.locator, location, &selection, &comparer.meter)?;
+    let package = super::open_with(&comparer.locator, &comparer.options.live, location, &selection, &comparer.meter)?;
     super::introduce(&package, role, location, report);
     Ok(package)
 }
@@ -48,7 +50,8 @@ pub fn weights_for(file: &Path, module: &Path, options: &CompareOptions) -> (Rep
     let report = super::run("compare", Verdict::Sound, Gate::default(), |report| {
         let comparer = Comparer::new(options)?;
         let (file, module) = (open(file, "source", &comparer, report)?, open(module, "export", &comparer, report)?);
-        let mut plan = pairing::plan([&file.model, &module.model], &comparer.policy(), &comparer.meter)?;
+        let mut plan =
+            pairing::plan([&file.model, &module.model], &comparer.policy([&file, &module]), &comparer.meter)?;
         plan.pairs.retain(|pair| match weight_of(pair) {
             Some(weight) => {
                 weights.push(weight);
@@ -75,7 +78,7 @@ pub fn graph_names(model: &Path, options: &CompareOptions) -> (Report, [Vec<Stri
     let mut names = <[Vec<String>; 2]>::default();
     let report = super::run("parity", Verdict::Sound, Gate::default(), |report| {
         let package = open(model, "export", &Comparer::new(options)?, report)?;
-        let refusal = || Fault::error("usage", format!("{} is not an ONNX model.", report.inputs[0].location));
+        let refusal = || Fault::error(Code::Usage, format!("{} is not an ONNX model.", report.inputs[0].location));
         let graph = package.model.graph.ok_or_else(refusal)?;
         names[0].extend(graph.required_inputs().map(|input| input.name.clone()));
         names[1].extend(graph.outputs.iter().map(|output| output.name.clone()));
@@ -84,20 +87,20 @@ pub fn graph_names(model: &Path, options: &CompareOptions) -> (Report, [Vec<Stri
     (report, names)
 }
 
-/// One report of the steps of an export, as far as they ran. It was proved in the folder `staged`, but is known to the
-/// user as being in `destination`. `loading` compared the weights' file with the module.
+/// Merges the reports of the export steps that ran. The checks ran in `staged`, but the report shows `destination`.
+/// `loading` is the comparison of the weights file with the module.
 pub fn join(loading: Option<&Report>, steps: &[&Report], [staged, destination]: [&str; 2]) -> Report {
     let moved = |text: &mut String| *text = text.replace(staged, destination);
     let all = || loading.iter().chain(steps);
-    // A pattern is given to every comparison, and may be meant for just one.
+    // A pattern is passed to every comparison, but may be meant for only one of them.
     let stands = |finding: &&Finding| {
-        finding.code != "unused-pattern" || all().all(|it| it.command != "compare" || it.findings.contains(finding))
+        finding.code != Code::UnusedPattern || all().all(|it| it.command != "compare" || it.findings.contains(finding))
     };
     super::run("export_onnx", Verdict::Identical, Gate::default(), |report| {
         report.findings.extend(loading.map(|Report { counts, inputs, verdict, .. }| {
             let (tensors, file) = (names::counted(counts.compared, "tensor"), &inputs[0].location);
             Finding::note(
-                "loaded",
+                Code::Loaded,
                 format!("Loaded {tensors} from {file}, and compared the module with it: {verdict}."),
             )
         }));
@@ -112,9 +115,10 @@ pub fn join(loading: Option<&Report>, steps: &[&Report], [staged, destination]: 
             }
             report.entries.extend_from_slice(&step.entries);
             report.engine.clone_from(&step.engine);
+            report.scope.absorb(&step.scope);
         }
-        // That note asks for the run of `parity` which is part of this report.
-        report.findings.retain(|finding| finding.code != "graph" || finding.severity != Severity::Note);
+        // Drop the note that recommends `parity`, since this report includes its results.
+        report.findings.retain(|finding| finding.code != Code::Graph || finding.severity != Severity::Note);
         report.findings.iter_mut().for_each(|finding| moved(&mut finding.message));
         for input in &mut report.inputs {
             input.files.iter_mut().chain([&mut input.location]).for_each(moved);

@@ -1,31 +1,22 @@
-//! What is in this model?
+//! The `inspect` command: lists the contents of a model.
 
 use std::path::Path;
 
 use foldhash::HashMap;
+use samemodel_store::Locator;
+use samemodel_tensor::measure::{Meter, Profile, Survey};
+use samemodel_tensor::model::{Item, Model, Value};
 
-use crate::measure::{Meter, Profile, Survey};
-use crate::model::{Item, Model, Value};
-use crate::progress::Progress;
+use crate::options::InspectOptions;
 use crate::report::{Content, Gate, Report, ValueStats, Verdict};
-
-/// The options of [`inspect`].
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct InspectOptions {
-    /// Read every value for its statistics. Otherwise only headers are read.
-    pub stats: bool,
-    /// Read `model.NAME.safetensors` and its kin.
-    pub variant: Option<String>,
-    /// Watches or cancels the job.
-    pub progress: Progress,
-}
 
 /// Lists the tensors and plain values of a model in [`Report::contents`].
 pub fn inspect(model: impl AsRef<Path>, options: &InspectOptions) -> Report {
     super::run("inspect", Verdict::Sound, Gate::default(), |report| {
         let meter = Meter::new(options.progress.clone());
-        let package = super::open_alone(model.as_ref(), options.variant.as_deref(), &meter, report)?;
+        let locator = Locator::new(true, meter.progress()).for_listing();
+        let package =
+            super::open_alone(&locator, &options.live, model.as_ref(), options.variant.as_deref(), &meter, report)?;
         report.contents = contents(&package.model);
         report.findings.extend(package.model.graph.as_deref().map(crate::judge::graph::describe));
         if options.stats {
@@ -43,7 +34,7 @@ pub fn inspect(model: impl AsRef<Path>, options: &InspectOptions) -> Report {
     })
 }
 
-/// The plain attributes of a pickled module would bury its weights.
+/// Omits the plain attributes of a pickled module, which would outnumber its weights.
 fn listed(model: &Model) -> impl Iterator<Item = &Item> {
     model.items.iter().filter(|item| !item.incidental || item.tensor().is_some())
 }

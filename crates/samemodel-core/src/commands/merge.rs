@@ -1,24 +1,13 @@
-//! What is the verdict of a comparison that ran in parts?
+//! The `merge` command: combines the reports of a comparison that ran in parts.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use itertools::Itertools;
 
-use super::{Requirement, compare};
+use super::compare;
+use crate::options::{MergeOptions, Requirement};
 use crate::parts::{self, Results, Stored};
 use crate::report::{Finding, Gate, Report, Verdict};
-
-/// The options of [`merge`]. All others are given to the parts.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct MergeOptions {
-    /// Do not pass with a warning. Also in force if the parts had it.
-    pub strict: bool,
-    /// Do not pass with a weaker verdict. The stronger of this and the parts' own is in force.
-    pub require: Option<Requirement>,
-    /// Where to save the rules in force, with those that would explain the unpaired tensors.
-    pub write_rules: Option<PathBuf>,
-}
 
 /// Joins the JSON reports of all parts of a comparison into the report that one machine would have given. It reads
 /// no model. Every failure is in the report.
@@ -31,10 +20,10 @@ pub fn merge(parts: &[impl AsRef<Path>], options: &MergeOptions) -> Report {
             report.findings.extend(faults.into_iter().map(Finding::from));
             return Ok(());
         }
-        let Results { inputs, on_opening, weights, on_settings, rules, .. } = parts::join(stored)?;
-        (report.inputs, report.findings) = (inputs, on_opening);
+        let Results { inputs, on_opening, weights, on_settings, rules, scope, .. } = parts::join(stored)?;
+        (report.inputs, report.findings, report.scope) = (inputs, on_opening, scope);
         weights.enter_in(report);
         report.findings.extend(on_settings);
-        compare::round_off(report, options.write_rules.as_deref(), || rules)
+        compare::finish_report(report, options.write_rules.as_deref(), || rules)
     })
 }

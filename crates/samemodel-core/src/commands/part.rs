@@ -1,28 +1,31 @@
-//! One share of a comparison, whose report holds results for `merge` and no verdict on the model.
+//! Runs one part of a split comparison. Its report holds results for `merge`, but no verdict on the model.
 
 use std::mem::take;
 
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names::counted;
 use serde_json::Value;
 
 use super::CompareOptions;
 use super::comparer::Comparer;
-use crate::fault::{Fault, Result};
-use crate::names::counted;
 use crate::package::Package;
 use crate::parts::{Identity, Part, Record, Results};
-use crate::report::{Finding, Report};
+use crate::report::{Finding, PartRecord, Report};
 
 /// Marks the report as that of a part which has not run to the end.
 pub(super) fn begin(options: &CompareOptions, report: &mut Report) -> Result<Option<Part>> {
     let Some((number, count)) = options.part else { return Ok(None) };
     let part = Part::new(number, count)?;
-    report.part = Some(Box::new(Record::new(part, None)));
+    report.part = Some(PartRecord::of(&Record::new(part, None)));
     if options.write_rules.is_some() {
-        return Err(Fault::error("usage", "One part cannot tell the rules. Give --write-rules to `merge` instead."));
+        return Err(Fault::error(
+            Code::Usage,
+            "One part cannot tell the rules. Give --write-rules to `merge` instead.",
+        ));
     }
     if options.receipt.is_some() {
         return Err(Fault::error(
-            "usage",
+            Code::Usage,
             "A part is no verdict on the model, so it has no receipt. Leave out --receipt.",
         ));
     }
@@ -33,20 +36,20 @@ pub(super) fn compare(part: Part, comparer: &Comparer, packages: [&Package; 2], 
     let (options, [source, export]) = (comparer.options, packages);
     let [source_files, export_files] = packages.map(|package| Identity::of_package(package, !options.weights_only));
     let files = [source_files?, export_files?];
-    let weights = comparer.worksheet(source, export, part)?;
+    let weights = comparer.measure(source, export, part)?;
     let on_opening = take(&mut report.findings);
     if part.is_first() {
         comparer.settings(source, export, report)?;
     }
     let on_settings = take(&mut report.findings);
 
-    let failed = weights.rulings.iter().filter(|ruling| ruling.has_failed()).count();
+    let failed = weights.results.iter().filter(|result| result.has_failed()).count();
     let so_far = if failed > 0 { format!(" It found {} at fault.", counted(failed, "tensor")) } else { String::new() };
     let message = format!(
         "This is part {part}, and no verdict on the model.{so_far} Save the --json report of every part, and give them \
          all to `samemodel merge`."
     );
-    report.findings.push(Finding::note("part", message));
+    report.findings.push(Finding::note(Code::Part, message));
     let in_force = options.in_force()?;
     let by_flag = |(name, value): (&String, &Value)| (format!("--{}", name.replace('_', "-")), value.to_string());
     let results = Results {
@@ -58,7 +61,8 @@ pub(super) fn compare(part: Part, comparer: &Comparer, packages: [&Package; 2], 
         on_opening,
         weights,
         on_settings,
+        scope: take(&mut report.scope),
     };
-    report.part = Some(Box::new(Record::new(part, Some(results))));
+    report.part = Some(PartRecord::of(&Record::new(part, Some(results))));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Running a command that may leave a receipt.
+//! Runs a command and writes its receipt, if one was requested.
 //!
 //! A command joins by calling [`run`] instead of [`super::run`], and [`Evidence::add`] for each model that it opens.
 
@@ -7,49 +7,54 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use jiff::Timestamp;
+use samemodel_base::bytes;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::progress::Progress;
+use samemodel_tensor::measure::Meter;
 use serde_json::{Value, json};
 
-use super::{CompareOptions, output};
-use crate::bytes;
-use crate::fault::Result;
-use crate::measure::Meter;
+use super::{Artifact, CompareOptions};
 use crate::package::{Package, Selection};
-use crate::progress::Progress;
 use crate::receipt::{Evidence, Receipt};
 use crate::report::{Finding, Gate, Report, Verdict};
 
-/// The wish for a receipt.
+/// The options of a run, and the path of its receipt.
 pub struct Request<'a> {
-    path: &'a Path,
+    path: Option<&'a Path>,
     progress: &'a Progress,
     options: Result<Value>,
 }
 
 impl<'a> Request<'a> {
-    /// `options` gives a JSON object of all that bears on the verdict besides the gate: no path, and no secret.
-    pub fn new(path: &'a Option<PathBuf>, progress: &'a Progress, options: impl Fn() -> Result<Value>) -> Option<Self> {
-        path.as_deref().map(|path| Self { path, progress, options: options() })
+    /// `options` is a JSON object of everything besides the gate that affects the verdict. It must hold no path or
+    /// secret.
+    pub fn new(path: &'a Option<PathBuf>, progress: &'a Progress, options: Result<Value>) -> Self {
+        Self { path: path.as_deref(), progress, options }
     }
 }
 
-/// As [`super::run`]. Any verdict gets its receipt, so that an older pass never stays in its place.
+/// Like [`super::run`], but writes a receipt whatever the verdict.
 pub fn run(
     command: &str,
     best: Verdict,
     gate: Gate,
-    request: Option<Request>,
+    Request { path, progress, options }: Request,
     work: impl FnOnce(&mut Report, &mut Evidence) -> Result<()>,
 ) -> Report {
-    let Some(Request { path, progress, options }) = request else {
+    let work = |report: &mut Report, evidence: &mut Evidence| {
+        report.scope.add_options(&options.clone()?);
+        work(report, evidence)
+    };
+    let Some(path) = path else {
         return super::run(command, best, gate, |report| work(report, &mut Evidence::default()));
     };
-    if let Err(fault) = output::check_receipt_path(path) {
+    if let Err(fault) = Artifact::Receipt.claim(path) {
         return super::run(command, best, gate, |_| Err(fault));
     }
     let (mut models, mut timings) = (Vec::new(), Value::Null);
     let report = super::run(command, best, gate, |report| {
         let (mut evidence, started, clock) = (Evidence::new(path), Timestamp::now(), Instant::now());
-        if let Err(fault) = options.clone().and_then(|_| work(report, &mut evidence)) {
+        if let Err(fault) = work(report, &mut evidence) {
             report.findings.push(fault.into());
         }
         let checking = clock.elapsed();
@@ -76,17 +81,17 @@ pub fn run(
         timings,
         models,
     };
-    report.unless_unsaved(output::save_receipt(path, &receipt))
+    report.unless_unsaved(Artifact::Receipt.save(path, &receipt.to_json()))
 }
 
-/// For the model that a user's command loads. That may be in any format, so one that cannot be read here is covered by
-/// the hashes of its files alone.
+/// Records the model that a user's command loads. It may be in any format, so one that cannot be parsed is covered only
+/// by its file hashes.
 pub fn cover_loaded(model: &Path, progress: &Progress, evidence: &mut Evidence, report: &mut Report) -> Result<()> {
     match Package::open(bytes::locate_local(model)?, &Selection::default(), &Meter::new(progress.clone())) {
         Ok(package) => evidence.add("model", &package),
         Err(fault) => {
             let message = format!("The receipt holds only the files of the model. {}", fault.message);
-            report.findings.push(Finding::note("no-fingerprint", message));
+            report.findings.push(Finding::note(Code::NoFingerprint, message));
             evidence.add_files("model", bytes::locate_local(model)?);
         }
     }
@@ -96,60 +101,21 @@ pub fn cover_loaded(model: &Path, progress: &Progress, evidence: &mut Evidence, 
 fn tally(report: &Report) -> BTreeMap<String, BTreeMap<String, u64>> {
     let mut tally: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
     for finding in &report.findings {
-        *tally.entry(finding.severity.to_string()).or_default().entry(finding.code.clone()).or_default() += 1;
+        *tally.entry(finding.severity.to_string()).or_default().entry(finding.code.to_string()).or_default() += 1;
     }
     tally
 }
 
 impl CompareOptions {
-    pub(super) fn request(&self) -> Option<Request<'_>> {
-        Request::new(&self.receipt, &self.progress, || self.in_force())
+    pub(super) fn request(&self) -> Request<'_> {
+        Request::new(&self.receipt, &self.progress, self.in_force())
     }
 
-    /// Every field is named, so that a new option cannot be left out of receipts by oversight.
+    /// Rules are recorded by their content.
     pub(super) fn in_force(&self) -> Result<Value> {
-        let Self {
-            rtol,
-            atol,
-            allow_cast,
-            allow_quantized,
-            ignore,
-            allow_missing,
-            rename,
-            rules,
-            source_key,
-            export_key,
-            all_files,
-            weights_only,
-            ignore_setting,
-            variant,
-            // Recorded as a model and as the gate.
-            adapter: _,
-            strict: _,
-            require: _,
-            // A part has no receipt.
-            part: _,
-            // No verdict depends on these.
-            write_rules: _,
-            receipt: _,
-            use_token: _,
-            progress: _,
-        } = self;
-        Ok(json!({
-            "rtol": rtol,
-            "atol": atol,
-            "allow_cast": allow_cast,
-            "allow_quantized": allow_quantized,
-            "ignore": ignore,
-            "allow_missing": allow_missing,
-            "rename": rename,
-            "rules": rules.as_ref().map(|_| self.read_rules()).transpose()?.map(|rules| rules.to_toml()),
-            "source_key": source_key,
-            "export_key": export_key,
-            "all_files": all_files,
-            "weights_only": weights_only,
-            "ignore_setting": ignore_setting,
-            "variant": variant,
-        }))
+        let mut options = json!(self);
+        options["rules"] =
+            json!(self.rules.as_ref().map(|_| self.read_rules()).transpose()?.map(|rules| rules.to_toml()));
+        Ok(options)
     }
 }

@@ -1,14 +1,14 @@
-//! Naming the cause of a difference. The sums suggest; a claim about every element proves.
+//! Determines why tensors differ. Summary statistics suggest a cause, and an element-wise check confirms it.
 
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{Tensor, Value, unravel};
 
+use super::hypotheses::{Hypothesis, Mismatch};
 use super::origins::Origins;
 use super::outcome::Outcome;
-use super::suspect::{Hypothesis, Suspect};
 use super::{look_alikes, quantized};
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{Tensor, Value, unravel};
 use crate::pairing::Work;
 use crate::report::{Cause, Status};
 
@@ -19,10 +19,10 @@ pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance,
         return Ok(());
     }
     open.retain_mut(|outcome| !blame_the_cast(outcome));
-    let hypotheses = open.iter().map(|outcome| slips(outcome, tolerance)).collect();
+    let hypotheses = open.iter().map(|outcome| mistakes(outcome, tolerance)).collect();
     settle(&mut open, hypotheses, meter)?;
     let hypotheses =
-        open.iter().map(|outcome| suspect(outcome).map(|it| it.hypotheses(tolerance)).unwrap_or_default()).collect();
+        open.iter().map(|outcome| mismatch(outcome).map(|it| it.hypotheses(tolerance)).unwrap_or_default()).collect();
     settle(&mut open, hypotheses, meter)?;
     let hypotheses = origins.hypotheses(&open, meter)?;
     settle(&mut open, hypotheses, meter)?;
@@ -30,14 +30,14 @@ pub fn explain(outcomes: &mut [Outcome], origins: Origins, tolerance: Tolerance,
     settle(&mut open, hypotheses, meter)?;
     blame_the_order(&mut open, meter)?;
     for outcome in open {
-        if let Some((suspect, difference)) = suspect(outcome).zip(outcome.difference) {
-            (outcome.entry.cause, outcome.remark) = suspect.by_the_sums(difference, tolerance);
+        if let Some((hypothesis, difference)) = mismatch(outcome).zip(outcome.difference) {
+            (outcome.entry.cause, outcome.remark) = hypothesis.by_the_sums(difference, tolerance);
         }
     }
     Ok(())
 }
 
-/// Gives each outcome the first of its hypotheses that is true, and drops it from `open`.
+/// Assigns each outcome its first true hypothesis, and removes it from `open`.
 fn settle(open: &mut Vec<&mut Outcome>, hypotheses: Vec<Vec<Hypothesis>>, meter: &Meter) -> Result<()> {
     let claims: Vec<_> = hypotheses.iter().flatten().map(|hypothesis| hypothesis.claim.clone()).collect();
     let (mut truths, mut hypotheses) = (meter.prove(&claims)?.into_iter(), hypotheses.into_iter());
@@ -50,18 +50,18 @@ fn settle(open: &mut Vec<&mut Outcome>, hypotheses: Vec<Vec<Hypothesis>>, meter:
     Ok(())
 }
 
-/// The known mistakes of a conversion.
-fn slips(outcome: &Outcome, tolerance: Tolerance) -> Vec<Hypothesis> {
+/// Hypotheses for the known conversion mistakes.
+fn mistakes(outcome: &Outcome, tolerance: Tolerance) -> Vec<Hypothesis> {
     let Work::Compare { expected, actual: Value::Tensor(actual), .. } = &outcome.pair.work else { return Vec::new() };
-    let hypotheses = expected.slips().iter().map(|slip| Hypothesis {
-        cause: Some(slip.cause),
-        remark: slip.remark.clone(),
-        claim: Claim::agrees(slip.tensor.clone(), actual.clone(), tolerance.or_a_cast()),
+    let hypotheses = expected.mistakes().iter().map(|mistake| Hypothesis {
+        cause: Some(mistake.cause),
+        remark: mistake.remark.clone(),
+        claim: Claim::agrees(mistake.tensor.clone(), actual.clone(), tolerance.or_a_cast()),
     });
     hypotheses.collect()
 }
 
-/// The causes that the comparison itself has already proved.
+/// Assigns the cast-related causes that the comparison has already proved.
 fn blame_the_cast(outcome: &mut Outcome) -> bool {
     let Some(((expected, actual), difference)) = outcome.tensors().zip(outcome.difference) else { return false };
     let (from, to) = (expected.dtype, actual.dtype);
@@ -91,15 +91,15 @@ fn blame_the_cast(outcome: &mut Outcome) -> bool {
 
 fn blame_the_order(open: &mut Vec<&mut Outcome>, meter: &Meter) -> Result<()> {
     let may_be = |outcome: &Outcome| {
-        suspect(outcome).is_some_and(|it| it.may_be_rearranged() && it.actual.quantization.is_none())
+        mismatch(outcome).is_some_and(|it| it.may_be_rearranged() && it.actual.quantization.is_none())
     };
     let both =
         |(expected, actual): (&Tensor, &Tensor)| [(expected.clone(), actual.dtype), (actual.clone(), actual.dtype)];
     let wanted: Vec<_> =
         open.iter().filter(|outcome| may_be(outcome)).filter_map(|outcome| outcome.tensors()).flat_map(both).collect();
-    let mut prints = meter.prints(&wanted)?.into_iter().tuples();
+    let mut unordered_hashes = meter.unordered_hashes(&wanted)?.into_iter().tuples();
     open.retain_mut(|outcome| {
-        if may_be(outcome) && prints.next().is_some_and(|(expected, actual)| expected == actual) {
+        if may_be(outcome) && unordered_hashes.next().is_some_and(|(expected, actual)| expected == actual) {
             outcome.blame(
                 Cause::Reordered,
                 "the same values in another order; look for a permutation of rows or heads".to_owned(),
@@ -110,7 +110,7 @@ fn blame_the_order(open: &mut Vec<&mut Outcome>, meter: &Meter) -> Result<()> {
     Ok(())
 }
 
-fn suspect<'a>(outcome: &Outcome<'a>) -> Option<Suspect<'a>> {
+fn mismatch<'a>(outcome: &Outcome<'a>) -> Option<Mismatch<'a>> {
     let (expected, actual) = outcome.tensors().filter(|(ours, theirs)| ours.dtype.is_comparable_with(theirs.dtype))?;
-    Some(Suspect { expected, actual, difference: outcome.difference, adjustment: outcome.adjustment() })
+    Some(Mismatch { expected, actual, difference: outcome.difference, adjustment: outcome.adjustment() })
 }

@@ -1,17 +1,17 @@
-//! Telling a file that rotted after it was saved from one that was saved with other values.
+//! Uses stored checksums to distinguish a corrupted file from one saved with different values.
 
 use std::sync::Arc;
 
 use itertools::{Itertools, izip};
+use samemodel_base::bytes::Bytes;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::outcome::Outcome;
-use super::ruling::Ruling;
-use crate::bytes::Bytes;
-use crate::fault::Result;
-use crate::measure::Meter;
-use crate::model::Tensor;
-use crate::names;
+use super::pair_result::PairResult;
 use crate::report::{Cause, Finding, Status};
 
 /// A zip record whose bytes do not give the checksum that was stored with them.
@@ -29,24 +29,25 @@ impl CorruptRecord {
     }
 }
 
-/// For each outcome. Checks only tensors whose difference could be damage, since it costs another read.
-pub(super) fn of_suspects(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Vec<CorruptRecord>>> {
+/// The corrupt records of each outcome. Checks only tensors whose difference could be damage, since it costs another
+/// read.
+pub(super) fn corrupt_records_of(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Vec<CorruptRecord>>> {
     let could_be_damage = |(_, outcome): &(usize, &Outcome)| {
         let cause = outcome.entry.cause;
         outcome.entry.status == Status::Different
             && matches!(cause, None | Some(Cause::FewElements | Cause::Zeroed | Cause::NonFinite | Cause::Unrelated))
     };
-    let mut suspects = Vec::new();
+    let mut hypotheses = Vec::new();
     for (at, outcome) in outcomes.iter().enumerate().filter(could_be_damage) {
         for piece in outcome.tensors().into_iter().flat_map(<[_; 2]>::from).flat_map(Tensor::pieces) {
-            suspects.extend(piece.resolve()?.storage().map(|record| (record.clone(), at)));
+            hypotheses.extend(piece.resolve()?.storage().map(|record| (record.clone(), at)));
         }
     }
-    let suspects = suspects
+    let hypotheses = hypotheses
         .into_iter()
         .filter(|(record, _)| record.checksum().is_some())
         .unique_by(|(record, _)| Arc::as_ptr(record).cast::<()>());
-    let (records, places): (Vec<_>, Vec<_>) = suspects.unzip();
+    let (records, places): (Vec<_>, Vec<_>) = hypotheses.unzip();
     let mut corrupt = vec![Vec::new(); outcomes.len()];
     for (record, at, found) in izip!(&records, places, meter.checksums(&records)?) {
         corrupt[at].extend(CorruptRecord::of(record, found));
@@ -54,10 +55,10 @@ pub(super) fn of_suspects(outcomes: &[Outcome], meter: &Meter) -> Result<Vec<Vec
     Ok(corrupt)
 }
 
-/// A record that several tensors share goes by the name of the first.
-pub(super) fn describe(rulings: &[Ruling]) -> Vec<Finding> {
+/// A record that several tensors share is reported under the first tensor's name.
+pub(super) fn describe(results: &[PairResult]) -> Vec<Finding> {
     let named =
-        rulings.iter().flat_map(|ruling| ruling.corrupt.iter().map(|record| (record.clone(), ruling.entry.name())));
+        results.iter().flat_map(|result| result.corrupt.iter().map(|record| (record.clone(), result.entry.name())));
     by_file(named.unique_by(|(record, _)| record.clone()))
 }
 
@@ -70,7 +71,7 @@ fn by_file<'a>(corrupt: impl Iterator<Item = (CorruptRecord, &'a str)>) -> Vec<F
     let finding = |group: Vec<(CorruptRecord, &str)>| {
         let (file, held) = (&group[0].0.file, names::summary(&group.iter().map(|(_, name)| *name).collect_vec()));
         Finding::broken(
-            "checksum",
+            Code::Checksum,
             format!(
                 "{file}: the zip checksum fails for {held}, so the file changed after it was saved. Download or \
                  copy it again."

@@ -1,33 +1,34 @@
-//! Rulings in words: grouped by cause, most telling first, with repeated layers folded.
+//! Turns pair results into findings: grouped by cause, most informative first, with repeated layers collapsed.
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::names::{self, FOLD_FROM, counted, figure};
 
 use super::outcome::at_least;
-use super::ruling::Ruling;
-use crate::names::{self, FOLD_FROM, counted, figure};
+use super::pair_result::PairResult;
 use crate::report::{Cause, Finding, Stats, Status, Step};
 
-pub fn describe(rulings: &[Ruling]) -> Vec<Finding> {
-    let failed = rulings
+pub fn describe(results: &[PairResult]) -> Vec<Finding> {
+    let failed = results
         .iter()
-        .filter(|ruling| ruling.entry.status >= Status::Different && ruling.entry.status != Status::Ignored);
-    let mut groups = names::group_by(failed, |ruling| {
-        (ruling.entry.status, ruling.entry.cause, names::template(ruling.entry.name()))
+        .filter(|result| result.entry.status >= Status::Different && result.entry.status != Status::Ignored);
+    let mut groups = names::group_by(failed, |result| {
+        (result.entry.status, result.entry.cause, names::template(result.entry.name()))
     });
     groups.sort_by_key(|group| {
         (group[0].entry.status, group[0].entry.cause.unwrap_or(Cause::FewElements), group[0].entry.cause.is_none())
     });
     let lines = groups.iter().flat_map(|group| group.chunks(if group.len() < FOLD_FROM { 1 } else { group.len() }));
-    let quantized = super::quantized::describe(rulings.iter().map(|ruling| &ruling.entry));
-    lines.map(of_group).chain(advice(rulings)).chain(steps(rulings)).chain(quantized).collect()
+    let quantized = super::quantized::describe(results.iter().map(|result| &result.entry));
+    lines.map(of_group).chain(advice(results)).chain(steps(results)).chain(quantized).collect()
 }
 
-fn of_group(group: &[&Ruling]) -> Finding {
+fn of_group(group: &[&PairResult]) -> Finding {
     let (first, entry) = (group[0], &group[0].entry);
-    let folded = || names::fold(group.iter().map(|ruling| ruling.entry.name()));
+    let folded = || names::fold(group.iter().map(|result| result.entry.name()));
     let mut message = match group.len() {
         1 => format!("{}: {}", entry.name(), first.remark),
-        count if group.iter().all(|ruling| ruling.remark == first.remark) => {
+        count if group.iter().all(|result| result.remark == first.remark) => {
             format!("{} ({count}): {}", folded(), first.remark)
         }
         count => format!("{} ({count}), such as {}: {}", folded(), entry.name(), first.remark),
@@ -35,13 +36,13 @@ fn of_group(group: &[&Ruling]) -> Finding {
     let has_telling_figures = entry.cause.is_none_or(|cause| cause >= Cause::Unrelated && cause != Cause::Quantized)
         && first.largest_error.is_some();
     if has_telling_figures {
-        message += &figures(&group.iter().filter_map(|ruling| ruling.entry.stats.as_deref()).collect_vec());
+        message += &figures(&group.iter().filter_map(|result| result.entry.stats.as_deref()).collect_vec());
     }
-    let code = entry.cause.map_or_else(|| entry.status.to_string(), |cause| cause.to_string());
-    if entry.status == Status::Unread { Finding::error(&code, message) } else { Finding::different(&code, message) }
+    let code = entry.cause.map_or_else(|| entry.status.code(), Cause::code);
+    if entry.status == Status::Unread { Finding::error(code, message) } else { Finding::different(code, message) }
 }
 
-/// The worst of each figure.
+/// The worst value of each statistic.
 fn figures(stats: &[&Stats]) -> String {
     let worst = |get: fn(&Stats) -> Option<f64>, pick: fn(f64, f64) -> f64| {
         stats.iter().map(|stats| get(stats)).reduce(|a, b| Some(pick(a?, b?))).flatten()
@@ -57,10 +58,10 @@ fn figures(stats: &[&Stats]) -> String {
 }
 
 /// What to do next, once for each kind of failure.
-fn advice(rulings: &[Ruling]) -> Vec<Finding> {
-    let with = |status: Status| rulings.iter().filter(move |ruling| ruling.entry.status == status);
+fn advice(results: &[PairResult]) -> Vec<Finding> {
+    let with = |status: Status| results.iter().filter(move |result| result.entry.status == status);
     let (rounded, rest): (Vec<_>, Vec<_>) =
-        with(Status::Different).partition(|ruling| ruling.entry.passes_with.as_deref() == Some("--allow-cast"));
+        with(Status::Different).partition(|result| result.entry.passes_with.as_deref() == Some("--allow-cast"));
     let mut advice = Vec::new();
     if !rounded.is_empty() {
         advice.push(format!(
@@ -68,13 +69,13 @@ fn advice(rulings: &[Ruling]) -> Vec<Finding> {
             counted(rounded.len(), "tensor")
         ));
     }
-    let is_numeric = |ruling: &&Ruling| {
-        ruling.entry.passes_with.is_some()
-            && ruling.entry.quantized.is_none()
-            && ruling.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
+    let is_numeric = |result: &&PairResult| {
+        result.entry.passes_with.is_some()
+            && result.entry.quantized.is_none()
+            && result.entry.cause.is_none_or(|cause| cause >= Cause::FewElements)
     };
     if !rest.is_empty() && rest.iter().all(is_numeric) {
-        let errors = || rest.iter().filter_map(|ruling| ruling.largest_error);
+        let errors = || rest.iter().filter_map(|result| result.largest_error);
         let absolute = at_least(errors().map(|it| it.absolute).fold(0.0, f64::max));
         let relative =
             Some(errors().map(|it| it.relative).fold(0.0, f64::max) * (1.0 + 1e-12)).filter(|&relative| relative < 1.0);
@@ -93,29 +94,30 @@ fn advice(rulings: &[Ruling]) -> Vec<Finding> {
     if with(Status::Unread).next().is_some() {
         advice.push("Save unread tensors as plain ones, or leave them out with --ignore.".to_owned());
     }
-    advice.into_iter().map(|message| Finding::note("advice", message)).collect()
+    advice.into_iter().map(|message| Finding::note(Code::Advice, message)).collect()
 }
 
-/// Names each step that a pass rests on.
-fn steps(rulings: &[Ruling]) -> Vec<Finding> {
-    let passed = || rulings.iter().filter(|ruling| matches!(ruling.entry.status, Status::Equivalent | Status::Close));
-    let (ties, others): (Vec<_>, Vec<_>) = passed().partition(|ruling| ruling.entry.via.contains(&Step::Tie));
+/// Lists the transformations that a pass depends on.
+fn steps(results: &[PairResult]) -> Vec<Finding> {
+    let passed = || results.iter().filter(|result| matches!(result.entry.status, Status::Equivalent | Status::Close));
+    let (ties, others): (Vec<_>, Vec<_>) = passed().partition(|result| result.entry.via.contains(&Step::Tie));
     let mut notes = Vec::new();
-    let tie =
-        |ruling: &&Ruling| format!("{} = {}", ruling.entry.source.as_deref().unwrap_or_default(), ruling.entry.name());
+    let tie = |result: &&PairResult| {
+        format!("{} = {}", result.entry.source.as_deref().unwrap_or_default(), result.entry.name())
+    };
     if !ties.is_empty() {
         notes.push(Finding::note(
-            "tie",
+            Code::Tie,
             format!("Tied, and stored once: {}.", names::first_few(&ties.iter().map(tie).collect_vec())),
         ));
     }
-    let counts = others.iter().flat_map(|ruling| &ruling.entry.via).counts();
+    let counts = others.iter().flat_map(|result| &result.entry.via).counts();
     let mut taken: Vec<_> = counts.into_iter().sorted().map(|(step, count)| format!("{step} ({count})")).collect();
     let by_bits =
-        others.iter().filter(|ruling| ruling.entry.status == Status::Equivalent && ruling.entry.via.is_empty()).count();
+        others.iter().filter(|result| result.entry.status == Status::Equivalent && result.entry.via.is_empty()).count();
     taken.extend((by_bits > 0).then(|| format!("-0 for 0 or another NaN ({by_bits})")));
     if !taken.is_empty() {
-        notes.push(Finding::note("steps", format!("Steps from source to export: {}.", taken.join(", "))));
+        notes.push(Finding::note(Code::Steps, format!("Steps from source to export: {}.", taken.join(", "))));
     }
     notes
 }

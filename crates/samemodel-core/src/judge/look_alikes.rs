@@ -1,18 +1,18 @@
-//! Finding the tensor that a quantised one was really made from. Their values differ, but most signs do not.
+//! Finds the source tensor that a quantised tensor was made from, by comparing signs, which mostly survive.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Claim, Tolerance};
+use samemodel_tensor::model::{Region, Tensor};
 
+use super::hypotheses::Hypothesis;
 use super::origins::{MOST_TRIED, sample};
 use super::outcome::{self, Outcome};
-use super::suspect::Hypothesis;
-use crate::fault::Result;
-use crate::measure::{Claim, Tolerance};
-use crate::model::{Region, Tensor};
 use crate::pairing::Pair;
 use crate::report::Cause;
 
-/// Which of a sample's first values are above zero, and which below.
+/// Bit masks of which sampled values are positive and which are negative.
 #[derive(Clone, Copy)]
 struct Signs([u128; 2]);
 
@@ -25,14 +25,14 @@ impl Signs {
         Ok(Self([1.0, -1.0].map(mask)))
     }
 
-    /// How many of these signs `other` lacks, if that is clearly fewer than by chance.
+    /// The number of these signs that differ in `other`, if clearly fewer than by chance.
     fn distance(self, Self([up, down]): Self) -> Option<u32> {
         let Self([above, below]) = self;
         Some((above & !up | below & !down).count_ones()).filter(|misses| 4 * misses < (above | below).count_ones())
     }
 }
 
-/// For each outcome with a quantised export, the other pairs that it may belong to.
+/// For each outcome with a quantised export, the other pairs whose source it may have been made from.
 pub fn hypotheses(open: &[&mut Outcome], pairs: &[Pair]) -> Result<Vec<Vec<Hypothesis>>> {
     let mut by_shape: HashMap<&[u64], Vec<(&Pair, &Tensor, Signs)>> = HashMap::default();
     let mut found = Vec::new();

@@ -3,30 +3,31 @@
 mod causes;
 mod checksums;
 mod findings;
-pub mod glance;
 pub mod graph;
+mod hypotheses;
+pub mod loadable;
 mod look_alikes;
 mod origins;
 pub mod other_files;
 mod outcome;
+mod pair_result;
 mod quantized;
-mod ruling;
+pub mod sample;
 pub mod soundness;
-mod suspect;
 pub mod tie_flags;
 
 use itertools::{Itertools, izip};
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::{Difference, Meter, Reading, Tolerance};
+use samemodel_tensor::model::Model;
 
-use crate::fault::Result;
-use crate::measure::{Difference, Meter, Reading, Tolerance};
-use crate::model::Model;
-use crate::names;
 use crate::pairing::{Pair, Work};
 use crate::report::{Entry, Finding};
 use origins::Origins;
 use outcome::Outcome;
 pub use outcome::{at_least, comparison, stats};
-pub use ruling::{Ruling, Task};
+pub use pair_result::{PairResult, Task};
 
 pub struct Judgement {
     /// One for each pair, in order, except for incidental values that agree.
@@ -43,29 +44,31 @@ pub fn fails_on_headers(pair: &Pair) -> bool {
     }
 }
 
-/// `source` is searched for the origin of tensors that changed places.
+/// `source` is searched for the origin of swapped tensors.
 pub fn judge(pairs: &[Pair], source: &Model, tolerance: Tolerance, meter: &Meter) -> Result<Judgement> {
-    rule(pairs, (0..pairs.len()).map(Task::whole).collect(), source, tolerance, meter).map(sum_up)
+    judge_tasks(pairs, (0..pairs.len()).map(Task::whole).collect(), source, tolerance, meter).map(sum_up)
 }
 
-/// Does the reading for some of the pairs. No ruling depends on which other tasks there are.
-pub fn rule(
+/// Measures and judges some of the pairs. Each result is independent of the other tasks.
+pub fn judge_tasks(
     pairs: &[Pair],
     tasks: Vec<Task>,
     source: &Model,
     tolerance: Tolerance,
     meter: &Meter,
-) -> Result<Vec<Ruling>> {
+) -> Result<Vec<PairResult>> {
     let (tasks, differences) = measure(pairs, tasks, tolerance, meter)?;
     let outcome =
         |(task, difference): (&Task, _)| Outcome::of(&pairs[task.pair], Option::as_ref(difference), tolerance, meter);
     let mut outcomes: Vec<_> = tasks.iter().zip(&differences).map(outcome).collect::<Result<_>>()?;
     causes::explain(&mut outcomes, Origins { source, pairs }, tolerance, meter)?;
-    let corrupt = checksums::of_suspects(&outcomes, meter)?;
-    Ok(izip!(tasks, outcomes, corrupt).map(|(task, outcome, corrupt)| Ruling::new(task, outcome, corrupt)).collect())
+    let corrupt = checksums::corrupt_records_of(&outcomes, meter)?;
+    Ok(izip!(tasks, outcomes, corrupt)
+        .map(|(task, outcome, corrupt)| PairResult::new(task, outcome, corrupt))
+        .collect())
 }
 
-/// The tasks as they turned out, since a stretch may grow to its whole pair or fall to another machine.
+/// Returns the tasks as performed: a share may expand to its whole pair, or be left to another machine.
 fn measure(
     pairs: &[Pair],
     tasks: Vec<Task>,
@@ -73,14 +76,14 @@ fn measure(
     meter: &Meter,
 ) -> Result<(Vec<Task>, Vec<Option<Difference>>)> {
     let comparison = |task: &Task| outcome::comparison(&pairs[task.pair], tolerance);
-    let whole: Vec<_> = tasks.iter().filter(|task| task.stretch.is_none()).filter_map(comparison).collect();
+    let whole: Vec<_> = tasks.iter().filter(|task| task.share.is_none()).filter_map(comparison).collect();
     let mut differences = meter.differences(&whole)?.into_iter();
     let measured = |task: Task| {
-        Ok(match (comparison(&task), &task.stretch) {
+        Ok(match (comparison(&task), &task.share) {
             (None, _) => Some((task, None)),
             (Some(_), None) => Some((task, differences.next())),
-            (Some(comparison), Some(stretch)) => match meter.stretch(&comparison, stretch)? {
-                Reading::OfStretch(difference) => Some((task, Some(difference))),
+            (Some(comparison), Some(share)) => match meter.share(&comparison, share)? {
+                Reading::OfShare(difference) => Some((task, Some(difference))),
                 Reading::OfWhole(difference) => Some((Task::whole(task.pair), Some(difference))),
                 Reading::LeftToAnother => None,
             },
@@ -89,16 +92,16 @@ fn measure(
     tasks.into_iter().map(measured).flatten_ok().collect()
 }
 
-/// From the rulings on all pairs, in order. Reads nothing.
-pub fn sum_up(mut rulings: Vec<Ruling>) -> Judgement {
-    rulings.retain(|ruling| !ruling.is_unremarkable);
-    let mut findings = checksums::describe(&rulings);
-    findings.extend(findings::describe(&rulings));
-    let copies = rulings.iter().filter(|ruling| ruling.is_copy).count();
+/// Combines the results of all pairs, in order. Reads no tensor data.
+pub fn sum_up(mut results: Vec<PairResult>) -> Judgement {
+    results.retain(|result| !result.is_unremarkable);
+    let mut findings = checksums::describe(&results);
+    findings.extend(findings::describe(&results));
+    let copies = results.iter().filter(|result| result.is_copy).count();
     if copies > 0 {
         let copies = names::counted(copies, "tensor");
         let message = format!("No download was needed for {copies}: the Hub gives both sides' files the same SHA-256.");
-        findings.push(Finding::note("same-sha256", message));
+        findings.push(Finding::note(Code::SameSha256, message));
     }
-    Judgement { entries: rulings.into_iter().map(|ruling| ruling.entry).collect(), findings }
+    Judgement { entries: results.into_iter().map(|result| result.entry).collect(), findings }
 }

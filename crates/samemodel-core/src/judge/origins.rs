@@ -1,13 +1,13 @@
-//! Finding the source tensor that an export tensor really is, without comparing all pairs.
+//! Finds the source tensor that a mismatched export tensor equals, without comparing all pairs.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{Dtype, Model, Region, Tensor};
 
+use super::hypotheses::Hypothesis;
 use super::outcome::Outcome;
-use super::suspect::Hypothesis;
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{Dtype, Model, Region, Tensor};
 use crate::pairing::{Expected, Pair, Work};
 use crate::report::Cause;
 
@@ -18,7 +18,7 @@ pub fn sample(tensor: &Tensor) -> Tensor {
     tensor.window(&Region::middle(tensor.shape(), SAMPLE_ELEMENTS))
 }
 
-/// Where a tensor may have come from: the source as stored, or as a pair arranges it.
+/// The possible origins of a tensor: source tensors as stored, or as a pair rearranges them.
 #[derive(Clone, Copy)]
 pub struct Origins<'a> {
     pub source: &'a Model,
@@ -28,7 +28,7 @@ pub struct Origins<'a> {
 impl Origins<'_> {
     /// For each outcome, the source tensors of its shape whose sample agrees.
     pub fn hypotheses(self, open: &[&mut Outcome], meter: &Meter) -> Result<Vec<Vec<Hypothesis>>> {
-        // A single number equals another by chance too often.
+        // Single numbers are equal by chance too often to count as evidence.
         let actuals = || {
             open.iter()
                 .map(|outcome| outcome.tensors().map(|(_, actual)| actual).filter(|actual| actual.elements() > 1))
@@ -57,25 +57,25 @@ impl Origins<'_> {
 
         let samples = known.iter().map(|((_, tensor), dtype)| (sample(tensor), *dtype));
         let samples: Vec<_> = samples.chain(actuals().flatten().map(|actual| (sample(actual), actual.dtype))).collect();
-        let mut prints = meter.prints(&samples)?.into_iter();
-        let mut by_print: HashMap<_, Vec<_>> = HashMap::default();
-        for ((origin, dtype), print) in known.iter().zip(prints.by_ref()) {
-            by_print.entry((origin.1.shape(), *dtype, print)).or_default().push(origin);
+        let mut unordered_hashes = meter.unordered_hashes(&samples)?.into_iter();
+        let mut by_hash: HashMap<_, Vec<_>> = HashMap::default();
+        for ((origin, dtype), hash) in known.iter().zip(unordered_hashes.by_ref()) {
+            by_hash.entry((origin.1.shape(), *dtype, hash)).or_default().push(origin);
         }
         let for_one = |(outcome, actual): (&&mut Outcome, Option<&Tensor>)| {
-            let Some(((expected, actual), print)) =
-                actual.and(outcome.tensors()).zip(actual.and_then(|_| prints.next()))
+            let Some(((expected, actual), hash)) =
+                actual.and(outcome.tensors()).zip(actual.and_then(|_| unordered_hashes.next()))
             else {
                 return Vec::new();
             };
-            let origins = by_print.get(&(actual.shape(), actual.dtype, print)).into_iter().flatten();
+            let origins = by_hash.get(&(actual.shape(), actual.dtype, hash)).into_iter().flatten();
             let hypothesis = |(description, origin): &(String, &Tensor)| Hypothesis {
                 cause: Some(Cause::Swapped),
                 remark: format!("holds {description}"),
                 claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
             };
             origins
-                .filter(|(_, origin)| !std::ptr::eq(*origin, expected))
+                .filter(|(_, origin)| !std::ptr::eq(*origin, expected) && !std::ptr::eq(*origin, actual))
                 .take(MOST_TRIED)
                 .map(|origin| hypothesis(origin))
                 .collect()

@@ -1,15 +1,16 @@
-//! Under `--all-files`: the files that gave no values, which must not go unmentioned.
+//! Reports on the files from which `--all-files` could read no values.
 
 use itertools::{EitherOrBoth, Itertools};
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::{glob, names};
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::Tensor;
 
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::Tensor;
 use crate::package::{OtherFile, Package};
+use crate::pairing;
 use crate::report::Finding;
-use crate::{glob, names, pairing};
 
-/// Pairing sees only the values, so it takes a pattern that names one of these files for unused.
+/// Pairing sees only values, so it wrongly reports a pattern that names one of these files as unused.
 pub fn excuse_patterns(packages: [&Package; 2], ignore: &[String], findings: &mut Vec<Finding>) {
     let files = || packages.iter().flat_map(|package| &package.other_files);
     for pattern in ignore.iter().filter(|pattern| files().any(|file| glob::matches(pattern, &file.path))) {
@@ -28,10 +29,10 @@ pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, 
             // The settings stage knows which of a package's files may be left out.
             _ if *is_setting && packages.iter().all(|package| has_settings_beside(package, path)) => {}
             EitherOrBoth::Right(_) if *is_setting => {
-                findings.push(Finding::different("extra", format!("{path}: only in the export")));
+                findings.push(Finding::different(Code::Extra, format!("{path}: only in the export")));
             }
             _ if *is_setting => {
-                findings.push(Finding::different("missing", format!("{path}: missing from the export")))
+                findings.push(Finding::different(Code::Missing, format!("{path}: missing from the export")))
             }
             EitherOrBoth::Both(source, export) if have_same_bytes(source, export, meter)? => {}
             _ if file.is_log() => logs.push(path),
@@ -44,11 +45,11 @@ pub fn compare(packages: [&Package; 2], ignore: &[String], with_settings: bool, 
              name them with --ignore if they hold no state.",
             names::first_few(&unequal)
         );
-        findings.push(Finding::warning("skipped-file", message));
+        findings.push(Finding::error(Code::SkippedFile, message));
     }
     if !logs.is_empty() {
         let message = format!("Logs and notes that differ, and count for nothing: {}.", names::first_few(&logs));
-        findings.push(Finding::note("skipped-file", message));
+        findings.push(Finding::note(Code::SkippedFile, message));
     }
     Ok(findings)
 }

@@ -1,10 +1,11 @@
-//! The status of one pair, from what was measured.
+//! Derives the status of one pair from its measurements.
+
+use samemodel_base::fault::Result;
+use samemodel_base::names::figure;
+use samemodel_tensor::measure::{Comparison, Difference, Meter, Tolerance};
+use samemodel_tensor::model::{Adjustment, Number, Plain, Tensor, Value, unravel};
 
 use super::quantized;
-use crate::fault::Result;
-use crate::measure::{Comparison, Difference, Meter, Tolerance};
-use crate::model::{Adjustment, Number, Plain, Tensor, Value, unravel};
-use crate::names::figure;
 use crate::pairing::{Pair, Work};
 use crate::report::{Cause, Entry, Stats, Status, Step};
 
@@ -12,7 +13,7 @@ pub struct Outcome<'a> {
     pub pair: &'a Pair<'a>,
     pub entry: Entry,
     pub difference: Option<&'a Difference>,
-    /// What is wrong, in words that follow the name.
+    /// What is wrong, phrased to follow the tensor's name.
     pub remark: String,
 }
 
@@ -26,7 +27,7 @@ fn adjustment<'a>(pair: &'a Pair) -> Option<&'a Adjustment> {
     expected.adjustment()
 }
 
-/// What to measure for `pair`, if its tensors can be laid side by side.
+/// What to measure for `pair`, if its tensors can be compared element by element.
 pub fn comparison<'a>(pair: &'a Pair, tolerance: Tolerance) -> Option<Comparison<'a>> {
     let (expected, actual) = tensors(pair)?;
 
@@ -49,7 +50,7 @@ pub fn describe(value: &Value) -> String {
     }
 }
 
-/// The shortest figure of three digits that is not below `value`.
+/// `value` rounded up to three significant digits.
 pub fn at_least(value: f64) -> String {
     let candidates = [1.0, 1.001, 1.002, 1.005, 1.01].map(|factor| format!("{:.2e}", value * factor));
     let enough = candidates.into_iter().filter_map(|text| text.parse::<f64>().ok()).find(|&rounded| rounded >= value);

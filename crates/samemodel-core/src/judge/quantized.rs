@@ -1,18 +1,19 @@
-//! Quantised tensors in words: their figures, what may have gone wrong with them, and the limit of a pass.
+//! Diagnoses quantised tensors, and reports their error statistics and what a pass proves.
 
 use itertools::Itertools;
+use samemodel_base::bytes::Memory;
+use samemodel_base::fault::Code;
+use samemodel_base::names::counted;
+use samemodel_tensor::measure::{Claim, Difference, Excess, Tolerance};
+use samemodel_tensor::model::{Dims, Dtype, Groups, Quantization, Scaled, Tensor};
 
+use super::hypotheses::{Hypothesis, estimate};
 use super::outcome::Outcome;
-use super::suspect::{Hypothesis, estimate};
-use crate::bytes::Memory;
-use crate::measure::{Claim, Difference, Excess, Tolerance};
-use crate::model::{Dims, Dtype, Groups, Quantization, Scaled, Tensor};
-use crate::names::counted;
 use crate::report::{Cause, Entry, Finding, Quantized, Status};
 
 pub const FLAG: &str = "--allow-quantized";
 
-/// A factor must stand clear of doing nothing by this share of the noise that is left beside it.
+/// A factor is significant only if its effect exceeds this fraction of the residual noise.
 const SIGNIFICANT_NOISE: f64 = 0.25;
 
 pub fn figures(actual: &Tensor, difference: &Difference) -> Option<Box<Quantized>> {
@@ -44,7 +45,7 @@ pub fn blame(outcome: &mut Outcome, quantization: &Quantization, difference: &Di
     true
 }
 
-/// The source times one constant, then honestly quantised.
+/// The hypothesis that the source was multiplied by a constant and then quantised correctly.
 pub fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Option<Hypothesis> {
     let factor = difference.sums.product / difference.sums.expected_squared;
     let noise = (1.0 - difference.sums.cosine().powi(2)).sqrt();
@@ -61,14 +62,14 @@ pub fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Op
     })
 }
 
-/// What to do about quantised tensors that fail, and what a pass of the others is worth.
+/// Advice for quantised tensors that fail, and a note on what a pass proves for the others.
 pub fn describe<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Finding> {
     let quantized = entries.filter(|entry| entry.quantized.is_some()).collect_vec();
     let honest = quantized.iter().filter(|entry| entry.cause == Some(Cause::Quantized)).count();
     let advice = (honest > 0).then(|| {
         let tensors = counted(honest, "tensor");
         let message = format!("If quantisation was meant, {FLAG} passes the {tensors} within the bounds of the type.");
-        Finding::note("advice", message)
+        Finding::note(Code::Advice, message)
     });
     let passed = quantized.iter().filter(|entry| entry.status == Status::Close);
     let ratios = passed.filter_map(|entry| Some((entry.quantized.as_ref()?.snr_db?, entry.name())));
@@ -78,7 +79,7 @@ pub fn describe<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Finding> {
             "A change below a type's own noise cannot be seen in a quantised tensor, so light fine-tuning may pass. \
              The noise is largest in {name}: {share:.1}% of its norm ({decibels:.1} dB)."
         );
-        Finding::note("quantization-limit", message)
+        Finding::note(Code::QuantizationLimit, message)
     });
     advice.into_iter().chain(limit).collect()
 }

@@ -1,21 +1,29 @@
-//! Where a config's `tie_word_embeddings` contradicts the tensors.
+//! Detects a config whose `tie_word_embeddings` contradicts the tensors.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::{self, is_embedding, is_head};
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{HeadTie, Model, Tensor};
 
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{HeadTie, Model, Tensor};
-use crate::names;
-use crate::pairing::ties::{is_embedding, is_head};
+use crate::loaders::{Class, Loaded};
 use crate::report::Finding;
 
-pub fn contradictions(model: &Model, meter: &Meter) -> Result<Vec<Finding>> {
+pub fn contradictions(model: &Model, loaded: &[Loaded], meter: &Meter) -> Result<Vec<Finding>> {
+    // Some classes have an untied head regardless of the flag.
+    let ignores_flag = |flag: &HeadTie| {
+        let mut classes =
+            loaded.iter().filter(|it| it.scope == flag.scope).flat_map(|it| &it.loading).map(|it| &it.class);
+        let ties_a_head =
+            |class: &Class| class.parts.iter().flat_map(|it| &it.row.ties).any(|(a, b, _)| is_head(a) || is_head(b));
+        classes.any(|class| !ties_a_head(class))
+    };
     let mut messages = Vec::new();
-    for flag in model.head_ties.iter().filter(|flag| flag.explicit) {
+    for flag in model.head_ties.iter().filter(|flag| flag.explicit && !(flag.tied && ignores_flag(flag))) {
         let tensors = model.tensors().filter(|(name, _)| name.starts_with(&flag.scope)).collect_vec();
         messages.extend(if flag.tied { distinct_head(&tensors, meter)? } else { lost_head(model, flag, &tensors) });
     }
-    Ok(messages.into_iter().map(|message| Finding::broken("tie-flag", message)).collect())
+    Ok(messages.into_iter().map(|message| Finding::broken(Code::TieFlag, message)).collect())
 }
 
 fn distinct_head(tensors: &[(&str, &Tensor)], meter: &Meter) -> Result<Option<String>> {
@@ -52,7 +60,7 @@ fn lost_head(model: &Model, flag: &HeadTie, tensors: &[(&str, &Tensor)]) -> Opti
     Some(format!("tie_word_embeddings is false, but {fault}, so a loader would make one up. Set the flag to true."))
 }
 
-/// Heads go by many names, but each has an axis as long as the vocabulary and stands apart from the body.
+/// Heads have many names, but each has a vocabulary-sized axis and lies outside the model's body.
 fn could_be_head((name, tensor): (&str, &Tensor), (embedding_name, embedding): (&str, &Tensor)) -> bool {
     let is_apart = name.contains("out") || name.split('.').next() != embedding_name.split('.').next();
     let fits =

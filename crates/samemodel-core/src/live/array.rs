@@ -1,30 +1,30 @@
-//! A tensor whose elements another program holds.
+//! Reads tensors whose data another program holds in memory.
 
 use std::sync::Arc;
 
-use crate::bytes::Blob;
-use crate::fault::{Fault, Result};
-use crate::formats::torch::dtype_named;
-use crate::model::{Compute, Region, Storage, Tensor, View};
+use samemodel_base::bytes::Blob;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats::torch::dtype_named;
+use samemodel_tensor::model::{Compute, Region, Storage, Tensor, View};
 
 /// Bytes in this process, from a tensor's first element to its last.
 pub trait Memory: Send + Sync {
-    /// How many there are.
+    /// The number of bytes.
     fn size(&self) -> u64;
 
     /// Fills `out` from `offset` on. The range lies within [`Memory::size`].
     fn copy_to(&self, offset: u64, out: &mut [u8]);
 }
 
-/// Elements that have to be asked for, as those on another device.
+/// Elements that must be copied on request, such as those on another device.
 pub trait Fetch: Send + Sync {
-    /// Writes one box to `out`, row-major and little-endian, or says why it cannot.
+    /// Writes one region to `out`, row-major and little-endian, or says why it cannot.
     fn fetch(&self, start: &[u64], extent: &[u64], out: &mut [u8]) -> std::result::Result<(), String>;
 }
 
 /// Where a tensor's elements are.
 pub enum Elements {
-    /// They are read where they lie.
+    /// They are read in place.
     InPlace {
         /// What the tensor views.
         memory: Box<dyn Memory>,
@@ -33,9 +33,9 @@ pub enum Elements {
         /// The byte order.
         big_endian: bool,
     },
-    /// They come over a box at a time.
+    /// They are fetched one region at a time.
     Fetched(Box<dyn Fetch>),
-    /// They cannot be had, for this reason.
+    /// They cannot be read, for this reason.
     Unread(String),
 }
 
@@ -96,7 +96,7 @@ struct Fetched {
 impl Compute for Fetched {
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let refusal =
-            |why| Fault::error("unread", format!("A tensor of {} cannot be copied to the CPU: {why}", self.owner));
+            |why| Fault::error(Code::Unread, format!("A tensor of {} cannot be copied to the CPU: {why}", self.owner));
         self.source.fetch(&region.start, &region.extent, out).map_err(refusal)
     }
 

@@ -1,24 +1,26 @@
-//! Models that are in another program's memory. This is for the Python package, and is no part of the stable API.
+//! Reads models that are in another program's memory. This is for the Python package, and is not part of the stable
+//! API.
 //!
 //! A live model is a pickle of its containers and plain values, in which a number stands for each tensor. It is read
-//! by the reader of checkpoints, so it gets the names and the pairing that its file would get. While it is lent, it
-//! has a location, which every command takes.
+//! by the reader of checkpoints, so it gets the names and the pairing that its file would get.
 
 mod array;
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-pub use crate::commands::export::{Weight, graph_names, join, weights_for};
-pub use crate::runtime::prefer_onnx_runtime;
+use samemodel_base::bytes;
+use samemodel_base::fault::Result;
+use samemodel_formats as formats;
+use samemodel_formats::torch;
+use samemodel_tensor::model::{Model, Rebuilt};
+
 pub use array::{Array, Elements, Fetch, Memory};
 
-use crate::bytes;
-use crate::fault::Result;
-use crate::formats::{self, torch};
-use crate::model::Model;
 use crate::package::Package;
+use crate::settings::Config;
 
 /// All that is known of a live model.
 pub struct Description {
@@ -32,10 +34,14 @@ pub struct Description {
     pub incidental: HashSet<String>,
     /// Names that the export may lack.
     pub dispensable: HashSet<String>,
+    /// The config, as the JSON that saving would write.
+    pub config: Option<String>,
+    /// Non-persistent buffers, each with its current value and the value that the config builds.
+    pub rebuilt: Vec<(String, Array, Option<Array>)>,
 }
 
 impl Description {
-    fn read(self) -> Result<Model> {
+    fn read(self) -> Result<Package> {
         let tensors: Vec<_> = self.arrays.into_iter().map(|it| it.into_tensor(&self.label)).collect::<Result<_>>()?;
         let mut model = torch::read_live(bytes::Memory::blob(&self.label, self.pickle), &tensors)?;
         formats::normalise(&mut model);
@@ -43,51 +49,51 @@ impl Description {
             item.incidental |= self.incidental.contains(&item.name);
             item.may_be_missing = self.dispensable.contains(&item.name);
         }
-        Ok(Model { is_live: true, ..model })
+        for (name, held, built) in self.rebuilt {
+            let (held, built) =
+                (held.into_tensor(&self.label)?, built.map(|it| it.into_tensor(&self.label)).transpose()?);
+            model.rebuilt.push(Rebuilt { name, held, built });
+        }
+        let config = self.config.map(|text| Config::parse(&self.label, &text)).transpose()?;
+        Ok(Package::in_memory(Model { is_live: true, ..model }, config))
     }
 }
 
-/// A fault is kept for the command that opens the model, so that it ends in a report like any other.
-fn lent() -> MutexGuard<'static, BTreeMap<PathBuf, Result<Model>>> {
-    static LENT: Mutex<BTreeMap<PathBuf, Result<Model>>> = Mutex::new(BTreeMap::new());
-    LENT.lock().unwrap_or_else(PoisonError::into_inner)
+/// Errors are deferred to the command that opens the model, so that they appear in its report.
+#[derive(Clone)]
+pub struct LiveModel {
+    label: String,
+    package: Arc<Result<Package>>,
 }
 
-/// A model can be opened at the location of its loan until that is dropped.
-pub struct Loan(PathBuf);
-
-impl Loan {
+impl LiveModel {
     /// Reads no tensor.
     pub fn new(description: Description) -> Self {
-        let stem = format!("live://{}", description.label);
-        let model = description.read();
-        let mut lent = lent();
-        let mut location = PathBuf::from(&stem);
-        for number in 2.. {
-            if !lent.contains_key(&location) {
-                break;
-            }
-            location = format!("{stem}-{number}").into();
-        }
-        lent.insert(location.clone(), model);
-        Self(location)
-    }
-
-    /// What to give a command in place of a path.
-    pub fn location(&self) -> &Path {
-        &self.0
+        Self { label: description.label.clone(), package: Arc::new(description.read()) }
     }
 }
 
-impl Drop for Loan {
-    fn drop(&mut self) {
-        // Freeing the tensors may run their owner's code, so the lock is released first.
-        let model = lent().remove(&self.0);
-        drop(model);
+/// The live models of one call, keyed by the placeholder name used in the call's paths and report.
+#[derive(Clone, Default)]
+pub struct LiveModels(BTreeMap<PathBuf, LiveModel>);
+
+impl LiveModels {
+    /// Returns the name assigned to the model.
+    pub fn add(&mut self, model: LiveModel) -> PathBuf {
+        let suffix = |number: usize| if number == 1 { String::new() } else { format!("-{number}") };
+        let mut names = (1..).map(|number| PathBuf::from(format!("live://{}{}", model.label, suffix(number))));
+        let name = names.find(|name| !self.0.contains_key(name)).unwrap_or_default();
+        self.0.insert(name.clone(), model);
+        name
+    }
+
+    pub(crate) fn open(&self, name: &Path) -> Option<Result<Package>> {
+        Some((*self.0.get(name)?.package).clone())
     }
 }
 
-pub(crate) fn open(location: &Path) -> Option<Result<Package>> {
-    let model = lent().get(location)?.clone();
-    Some(model.map(Package::in_memory))
+impl fmt::Debug for LiveModels {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_set().entries(self.0.keys()).finish()
+    }
 }

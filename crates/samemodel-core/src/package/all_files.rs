@@ -1,18 +1,21 @@
-//! Every checkpoint and JSON file of a folder as one model, for `--all-files`.
+//! Reads every checkpoint and JSON file of a folder as one model, for `--all-files`.
 //!
 //! The weights that a loader seeks keep their names, so they pair in any format or sharding. The values of every other
 //! file are named after it, as in `optimizer.pt.state.0.step`.
 
+use samemodel_base::bytes::{Bytes, Folder, Listed, Slice};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::{glob, limits};
+use samemodel_formats as formats;
+use samemodel_formats::{Parsed, Signature, json, json_state};
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::{Item, Model, Plain, Tensor, Value};
+
 use super::distributed::Role;
 use super::{Family, Layout, Package, WeightSet, in_order, layout};
-use crate::bytes::{Bytes, Folder, Listed, Slice};
-use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed, Signature, json, json_state};
-use crate::measure::Meter;
-use crate::model::{Item, Model, Plain, Tensor, Value};
-use crate::{glob, limits, receipt, settings, training};
+use crate::{settings, training};
 
-/// These record a run, and no two runs write them alike.
+/// Log files, which differ between any two runs.
 const LOGS: &str = "*.log *.log.* *log.txt logs/* */logs/* *tfevents* *.wandb *.csv *.tsv *.jsonl *.md *.html *.png *.jpg \
     *.svg *.pdf *.out *.err";
 /// Longer text is compared as bytes, without normalising.
@@ -20,13 +23,13 @@ const LONGEST_TEXT: u64 = 1 << 20;
 /// The header of a gzip file up to the end of its time stamp.
 const GZIP_STAMP_END: u64 = 8;
 
-/// A file that gave no values.
+/// A file from which no values could be read.
 #[derive(Clone)]
 pub struct OtherFile {
-    /// From the root of the folder.
+    /// Relative to the root of the folder.
     pub path: String,
     pub file: Bytes,
-    /// The settings stage reads it, if both sides have such a package there.
+    /// The settings stage compares it, if both sides have a package in that folder.
     pub is_setting: bool,
 }
 
@@ -105,14 +108,14 @@ impl Package {
         Ok(Some(match formats::sniff(file)? {
             Signature::Safetensors | Signature::Pickle | Signature::Npy => read()?,
             _ if name.starts_with('.') => return Ok(None),
-            Signature::Json if receipt::is_receipt(&**file) => return Ok(None),
+            Signature::Json if formats::receipt::is_receipt(&**file) => return Ok(None),
             signature if signature == Signature::Json || name.ends_with(".json") => match json::read(&**file) {
                 Ok(document) => Self::of_document(file, &document)?,
                 Err(fault) if name.ends_with(".json") && !has_a_document_a_line(file) => return Err(fault),
                 Err(_) => return Ok(None),
             },
             Signature::Zip => {
-                read().or_else(|it| if it.code == "unsupported" { Self::of_content(file) } else { Err(it) })?
+                read().or_else(|it| if it.code == Code::Unsupported { Self::of_content(file) } else { Err(it) })?
             }
             signature if signature.is_model() => Self::of_content(file)?,
             Signature::Empty | Signature::LfsPointer | Signature::Html if is_named_as_weights => read()?,
@@ -127,7 +130,7 @@ fn short_text(file: &Bytes) -> Option<String> {
     (file.len() <= LONGEST_TEXT).then(|| file.read_text().ok()).flatten().filter(|text| !text.contains('\0'))
 }
 
-/// Some trainers write such a log under the name .json.
+/// Some trainers write JSON Lines logs with the extension .json.
 fn has_a_document_a_line(file: &Bytes) -> bool {
     let is_document = |line: &str| line.trim().is_empty() || json::parse("", line).is_ok();
     file.read_text().is_ok_and(|text| text.lines().count() > 1 && text.lines().all(is_document))
@@ -151,7 +154,7 @@ impl Walk {
             self.whole.absorb(&prefix, weights);
         }
         if let Some(set) = sets.iter().find(|set| set.family == Family::Distributed)
-            && layout::is_model(folder, set)?
+            && set.is_model(folder)?
         {
             names.retain(|name| Role::of(name).is_none());
             self.whole.absorb(&prefix, Package::of_component(folder, std::slice::from_ref(set), meter)?);

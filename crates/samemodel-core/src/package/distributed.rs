@@ -1,28 +1,27 @@
-//! The folders that training on several ranks leaves: PyTorch's are read, and DeepSpeed's refused.
-
-use std::path;
+//! Reads `torch.distributed.checkpoint` folders, and rejects DeepSpeed ZeRO checkpoints.
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use samemodel_base::bytes::{Bytes, Folder, Listed};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_formats::Parsed;
+use samemodel_formats::distributed::{self, Table};
+use samemodel_tensor::model::Item;
 
 use super::files::without_shard_number;
 use super::{Package, in_order};
-use crate::bytes::{Bytes, Folder, Listed};
-use crate::fault::{Fault, Result};
-use crate::formats::Parsed;
-use crate::formats::distributed::{self, Table};
-use crate::model::Item;
+use crate::pairing;
 use crate::report::Finding;
-use crate::{names, pairing};
 
-/// What a file is to a `torch.distributed.checkpoint` folder. Its loader goes by these names.
+/// A file's role in a `torch.distributed.checkpoint` folder. The loader relies on these names.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
     Metadata,
     /// Written when ranks save without talking to each other.
     MetadataOfRank(usize),
     Chunks,
-    /// `shard-00001-model-00001-of-00002.safetensors` and its kin, which need no metadata. Ranks count from 1.
+    /// `shard-00001-model-00001-of-00002.safetensors` and similar, which need no metadata. Ranks count from 1.
     SelfDescribed(u32),
 }
 
@@ -40,11 +39,11 @@ impl Role {
 }
 
 impl Package {
-    /// For a file that the user named. `None` if it is a model by itself.
+    /// Opens the checkpoint that a user-named file belongs to. `None` if the file is a model by itself.
     pub(super) fn of_checkpoint_file(file: &Bytes, folder: &Folder) -> Result<Option<Self>> {
         match Role::of(file.name()) {
             Some(Role::Metadata) => Self::of_metadata(vec![file.clone()], folder).map(Some),
-            // A zip reader would take a rank's file for its last chunk alone.
+            // A zip reader would see only the last chunk of a rank's file.
             Some(Role::Chunks | Role::MetadataOfRank(_)) => Err(Fault::unsupported(
                 file.name(),
                 format_args!(
@@ -76,7 +75,7 @@ impl Package {
                 Ok(Self::of_parsed(Vec::new(), parsed).with_uncounted_ranks(folder, roles().dedup().count()))
             }
             _ => Err(Fault::broken(
-                "lost-shard",
+                Code::LostShard,
                 format!(
                     "{} has the files of ranks but no .metadata, which is written last. The save did not finish, or \
                      a copy left out hidden files.",
@@ -108,29 +107,12 @@ impl Package {
             folder.name(),
             names::counted(count, "rank")
         );
-        self.findings.push(Finding::note("uncounted-ranks", message));
+        self.findings.push(Finding::note(Code::UncountedRanks, message));
         self
-    }
-
-    /// An export that is saved into its checkpoint's folder is read in place of the ranks' files.
-    pub fn warn_if_stood_in_for_by(&self, other: &Self) -> Option<Finding> {
-        let layout = self.layout.as_ref().filter(|_| other.layout.is_none())?;
-        let paths = |it: &Self| it.files.iter().map(|file| path::absolute(file.name()).ok()).collect_vec();
-        let unread = layout.unread().find(|file| Role::of(file).is_some()).filter(|_| paths(self) == paths(other))?;
-        let advice = match Role::of(&unread) {
-            Some(Role::Metadata) => format!("give the path of {unread} there"),
-            _ => "give a folder that holds only them".to_owned(),
-        };
-        let message = format!(
-            "{} was compared with itself, since it is what a loader reads in {}. To compare the ranks' files, {advice}.",
-            self.files.first()?.name(),
-            layout.root.name()
-        );
-        Some(Finding::warning("compared-with-itself", message))
     }
 }
 
-/// Whole tensors leave no gap when they are lost, as with a stage of a pipeline, so only the names can show it.
+/// Losing whole tensors, such as a pipeline stage, leaves no gap in the data, so only the file numbering shows it.
 fn check_numbering(folder: &Folder, names: &[String]) -> Result<()> {
     let ranks: HashSet<_> = names.iter().filter_map(|name| Role::of(name)).collect();
     let has_rank = |rank: &u32| ranks.contains(&Role::SelfDescribed(*rank));
@@ -150,7 +132,7 @@ fn check_numbering(folder: &Folder, names: &[String]) -> Result<()> {
     }
 }
 
-/// Such as the state of a random generator, which differs from rank to rank by design.
+/// Per-rank state, such as that of a random generator, which differs between ranks by design.
 fn is_bookkeeping(item: &Item) -> bool {
     pairing::is_training_state(item) && !pairing::is_optimizer_state(item)
 }
@@ -158,12 +140,12 @@ fn is_bookkeeping(item: &Item) -> bool {
 fn lost_rank(folder: &Folder, files: &[impl AsRef<str>]) -> Fault {
     let (folder, files) = (folder.name(), names::first_few(files));
     let advice = "Copy the files of every rank into it; each node may have saved to its own disk";
-    Fault::broken("lost-shard", format!("{folder} has lost a rank: it lacks {files}. {advice}."))
+    Fault::broken(Code::LostShard, format!("{folder} has lost a rank: it lacks {files}. {advice}."))
 }
 
 /// Whether ranks wrote to `folder`, or to one up to `depth` levels below it.
 pub fn holds_ranks(folder: &Folder, depth: u32) -> Result<bool> {
-    // A folder that may not be listed was never part of the model, but a network's failure says nothing.
+    // An unlistable local folder cannot be part of the model, but a network error proves nothing.
     let listing = folder.list().or_else(|fault| if folder.is_remote() { Err(fault) } else { Ok(Vec::new()) })?;
     for Listed { name, is_folder } in listing.iter().filter(|it| !it.name.starts_with('.')) {
         let is_of_ranks = match is_folder {

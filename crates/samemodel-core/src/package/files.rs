@@ -1,10 +1,13 @@
-//! What the names of a folder's files say about them.
+//! Groups a folder's files into weight sets by their names.
 
 use itertools::Itertools;
+use samemodel_base::bytes::Folder;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats as formats;
+use samemodel_formats::Signature;
 
 use super::distributed::Role;
-use crate::bytes::Folder;
-use crate::fault::{Fault, Result};
+use crate::loaders::Loader;
 
 /// In the order in which loaders prefer them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,7 +19,7 @@ pub enum Family {
     Numpy,
     /// Read only from a folder that holds nothing else.
     Onnx,
-    /// Likewise.
+    /// Read only from a folder that holds nothing else.
     Gguf,
 }
 
@@ -57,7 +60,7 @@ pub struct WeightSet {
 }
 
 impl WeightSet {
-    /// The sets among `names`, the one that a loader would pick first.
+    /// The weight sets among `names`, in a loader's order of preference.
     pub fn among<'a>(names: impl Iterator<Item = &'a str>, wanted_variant: Option<&str>) -> Vec<Self> {
         let mut sets: Vec<Self> = Vec::new();
         let (of_ranks, names): (Vec<_>, Vec<_>) = names.partition(|name| Role::of(name).is_some());
@@ -81,7 +84,7 @@ impl WeightSet {
                 files,
             });
         }
-        sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.stem == "adapter_model", set.family, set.form));
+        sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.is_adapter(), set.family, set.form));
         sets
     }
 
@@ -116,6 +119,38 @@ impl WeightSet {
             form,
             files: vec![name.to_owned()],
         })
+    }
+
+    /// A file that a config names, or that holds a model under a name of no known format.
+    pub fn of_any_name(file: &str) -> Self {
+        let (stem, files) = (stem_of_path(file).to_owned(), vec![file.to_owned()]);
+        let other = Self { stem, variant: None, family: Family::Torch, form: Form::Single, files };
+        Self::of_file(file, None).filter(|set| !matches!(set.form, Form::Shards(_))).unwrap_or(other)
+    }
+
+    /// Its rank in the loader's order of preference.
+    pub fn rank_for(&self, loader: Loader) -> Option<usize> {
+        let name = self
+            .variant
+            .as_ref()
+            .map_or(self.files[0].clone(), |it| self.files[0].replacen(&format!(".{it}."), ".", 1));
+        loader.files().iter().position(|sought| *sought == name)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.stem == "adapter_model"
+    }
+
+    /// Whether its name marks it as a complete model for some program.
+    pub fn is_a_whole_model(&self) -> bool {
+        self.is_what_loaders_seek() || self.stem.starts_with("consolidated") || self.stem == "openvino_model"
+    }
+
+    /// Other programs use `.bin` and `.metadata` too. A failed download still counts, so that it is reported.
+    pub fn is_model(&self, folder: &Folder) -> Result<bool> {
+        let signature = formats::sniff(&folder.open(&self.files[0])?)?;
+        Ok(!self.files[0].ends_with(".bin") && self.files != [".metadata"]
+            || !matches!(signature, Signature::Unknown | Signature::Foreign(_) | Signature::Json))
     }
 
     /// Optimum writes a variant as `model_fp16.onnx`.
@@ -168,7 +203,7 @@ impl WeightSet {
                     "{folder} has lost a shard: it holds {} of {count} ({present}). Download or copy the rest.",
                     self.files.len()
                 );
-                Err(Fault::broken("lost-shard", message))
+                Err(Fault::broken(Code::LostShard, message))
             }
             _ => Ok(()),
         }

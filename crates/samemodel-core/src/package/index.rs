@@ -1,21 +1,21 @@
-//! Shard indexes: which file holds each tensor.
+//! Reads shard indexes, and checks them against the shards.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::bytes::{Bytes, Folder};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_formats::{Parsed, Signature, json};
 
-use crate::bytes::{Bytes, Folder};
-use crate::fault::{Fault, Result};
-use crate::formats::{Parsed, Signature, json};
-use crate::names;
 use crate::report::Finding;
 
 const ADVICE: &str = "The index is stale or a shard is from another version: save the model again";
 
 pub struct Index {
     name: String,
-    /// Tensor, then position in `shards`.
+    /// Each tensor's name, and its index in `shards`.
     places: Vec<(String, usize)>,
-    shards: Vec<String>,
+    pub shards: Vec<String>,
 }
 
 impl Index {
@@ -49,13 +49,13 @@ impl Index {
                 "{index} lists shards that are missing: {lost}. Download them or, if the index is stale, save the \
                  model again."
             );
-            return Err(Fault::broken("lost-shard", message));
+            return Err(Fault::broken(Code::LostShard, message));
         }
         Ok(opened.into_iter().flatten().collect())
     }
 
-    /// Loaders read every tensor of every listed shard, so one that the index omits is only a warning.
-    pub fn check(&self, shards: &[Parsed]) -> Result<Vec<Finding>> {
+    /// The names that are not in the shard that the index gives, each with its error.
+    pub fn lacking(&self, shards: &[Parsed]) -> Vec<(String, Fault)> {
         let mut held: HashSet<(&str, usize)> = HashSet::default();
         for (shard, Parsed { model, .. }) in shards.iter().enumerate() {
             held.extend(model.items.iter().map(|item| (item.name.as_str(), shard)));
@@ -66,16 +66,21 @@ impl Index {
         let is_held = |(tensor, shard): &(String, usize)| {
             held.contains(&(tensor.as_str(), *shard)) || containers.contains(tensor.as_str())
         };
-        if let Some((tensor, shard)) = self.places.iter().find(|place| !is_held(place)) {
+        let fault = |(tensor, shard): &(String, usize)| {
             let message =
                 format!("{} puts {tensor} in {}, which does not hold it. {ADVICE}.", self.name, self.shards[*shard]);
-            return Err(Fault::broken("stale-index", message));
-        }
+            (tensor.clone(), Fault::broken(Code::StaleIndex, message))
+        };
+        self.places.iter().filter(|place| !is_held(place)).map(fault).collect()
+    }
+
+    /// Loaders read every tensor of every listed shard, so one that the index omits is only a warning.
+    pub fn unlisted(&self, shards: &[Parsed]) -> Option<Finding> {
         let listed: HashMap<_, _> = self.places.iter().map(|(tensor, shard)| (tensor.as_str(), shard)).collect();
         let stored = shards.iter().flat_map(|shard| shard.model.tensors()).map(|(name, _)| name);
         let unlisted: Vec<_> = stored.filter(|name| !listed.contains_key(name)).collect();
         let message =
             format!("{} does not list {}, which its shards hold. {ADVICE}.", self.name, names::summary(&unlisted));
-        Ok(if unlisted.is_empty() { Vec::new() } else { vec![Finding::warning("unlisted", message)] })
+        (!unlisted.is_empty()).then(|| Finding::warning(Code::Unlisted, message))
     }
 }

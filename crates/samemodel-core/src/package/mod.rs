@@ -1,15 +1,23 @@
-//! From a location to one model: picks the files that a loader would pick, and joins them.
+//! Opens a location as one model: picks the files that a loader would pick, and joins them.
 
 mod all_files;
 mod distributed;
 mod files;
 mod index;
 mod layout;
+mod same;
+mod side_files;
 mod splits;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use rayon::prelude::*;
+use samemodel_base::bytes::{Bytes, Folder, Place};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats as formats;
+use samemodel_formats::{Parsed, Signature, gguf};
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{HeadTie, Item, Model, Value};
 
 pub use all_files::OtherFile;
 pub use files::{Family, WeightSet};
@@ -17,19 +25,25 @@ use index::Index;
 pub use layout::{Component, Layout};
 use splits::Split;
 
-use crate::bytes::{Bytes, Folder, Place};
-use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed, Signature, gguf};
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{HeadTie, Item, Model, Value};
+use crate::loaders::{Loaded, Loader};
 use crate::report::{Finding, Input};
-use crate::settings::{self, TieFlag};
+use crate::settings::{self, Config, TieFlag};
 
-/// Which of a folder's weight files to take.
+/// Selects which of a folder's weight files to read.
 #[derive(Clone, Copy, Default)]
 pub struct Selection<'a> {
     pub variant: Option<&'a str>,
     pub all_files: bool,
+    /// The weight files of a receipt, and whether its check read each. An earlier release may have chosen otherwise.
+    pub recorded: &'a [(&'a str, bool)],
+}
+
+impl Selection<'_> {
+    /// Whether the receipt's check read a file, or any file in a folder whose path ends with a slash.
+    fn was_read(&self, path: &str) -> Option<bool> {
+        let is_meant = |file: &str| file == path || path.ends_with('/') && file.starts_with(path);
+        self.recorded.iter().filter(|(file, _)| is_meant(file)).map(|(_, was_read)| *was_read).max()
+    }
 }
 
 #[derive(Clone, Default)]
@@ -44,8 +58,15 @@ pub struct Package {
     /// Parts of those files that carry a checksum.
     pub records: Vec<Bytes>,
     pub findings: Vec<Finding>,
-    /// With `all_files`, those that gave no values.
+    /// How each folder with a known loader would be loaded.
+    pub loaded: Vec<Loaded>,
+    /// Why a loader would not find the files. This is not an error for a source.
+    pub unloadable: Vec<Finding>,
+    /// Names that an index lists and no shard holds, each with the error to report unless the loader restores it.
+    lacking: Vec<(String, Fault)>,
+    /// With `all_files`, the files from which no values could be read.
     pub other_files: Vec<OtherFile>,
+    live_config: Option<Config>,
     formats: Vec<&'static str>,
     commit: Option<String>,
 }
@@ -64,29 +85,52 @@ impl Package {
             }
             Place::File(file, folder) => Self::of_files(vec![file], &folder, meter),
         }?;
+        package.require_listed()?;
         Ok(Self { commit, home, ..package })
     }
 
-    pub fn in_memory(model: Model) -> Self {
-        Self { model, formats: vec!["in memory"], ..Self::default() }
+    pub fn in_memory(model: Model, config: Option<Config>) -> Self {
+        Self { model, live_config: config, formats: vec!["in memory"], ..Self::default() }
     }
 
     pub fn folder(&self) -> Option<&Folder> {
         self.layout.as_ref().map(|layout| &layout.root)
     }
 
-    /// The folder whose config speaks for the weights.
+    /// The folder whose config applies to the weights.
     pub fn settings_folder(&self) -> Option<&Folder> {
         self.layout.as_ref()?.components.iter().find(|it| !it.chosen.is_empty()).map(|component| &component.folder)
     }
 
-    /// If only `other` is GGUF, adds what this package's config says of that form.
-    pub fn prepare_for(&mut self, other: &Self) -> Result<()> {
-        match self.settings_folder().cloned() {
-            Some(folder) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
-                settings::gguf::prepare(&mut self.model, &folder, &other.model)
+    /// The config of the whole model, or of its first stage.
+    pub fn config(&self) -> Option<&Config> {
+        self.live_config.as_ref().or_else(|| self.loaded.iter().find(|it| it.scope.is_empty())?.config.as_ref())
+    }
+
+    /// The folders whose settings a loader reads, each with that loader.
+    pub fn folders(&self) -> Vec<(&Folder, Loader)> {
+        let Some(layout) = &self.layout else { return self.loaded.iter().map(|it| (&it.folder, it.loader)).collect() };
+        // A manifest's parts, such as a tokenizer, are read by its library even where they have no config.
+        let of_part = |it: &Component| {
+            if layout.has_manifest && it.loader == Loader::Unknown { Loader::Pipeline } else { it.loader }
+        };
+        layout.components.iter().map(|component| (&component.folder, of_part(component))).collect()
+    }
+
+    /// Whether the tensors may be laid out as a model holds them in memory, and not as it is saved.
+    pub fn may_be_state_dict(&self) -> bool {
+        !self.formats.contains(&"safetensors")
+    }
+
+    /// Prepares for comparison with `other`: derives the GGUF layout from the config if only `other` is GGUF, and
+    /// checks marker tensors against a pipeline's scheduler.
+    pub fn prepare_for(&mut self, other: &Self) -> Result<Vec<Finding>> {
+        match (self.settings_folder().cloned(), other.folder()) {
+            (Some(folder), _) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
+                settings::gguf::prepare(&mut self.model, &folder, &other.model).map(|()| Vec::new())
             }
-            _ => Ok(()),
+            (None, Some(pipeline)) => settings::markers::compare(&mut self.model, pipeline),
+            _ => Ok(Vec::new()),
         }
     }
 
@@ -110,10 +154,22 @@ impl Package {
         self.files.iter().try_for_each(|file| file.confirm_unchanged())
     }
 
-    fn of_layout(layout: Layout, meter: &Meter) -> Result<Self> {
-        let mut whole = Self { findings: layout.findings(), ..Self::default() };
-        for component in &layout.components {
-            let part = Self::of_component(&component.folder, &component.chosen, meter)?;
+    fn of_layout(mut layout: Layout, meter: &Meter) -> Result<Self> {
+        let mut whole = Self { unloadable: layout.unloadable.clone(), ..Self::default() };
+        for component in &mut layout.components {
+            let mut part = Self::of_component(&component.folder, &component.chosen, meter)?;
+            if component.loader == Loader::Sentence {
+                part.loaded.push(Loaded::new(component.loader, &component.folder, None, &part.model)?);
+            }
+            if !part.loaded.is_empty() {
+                part.unloadable.extend(part.files.iter().filter_map(unloadable).collect_vec());
+            }
+            let leftovers = part.absorb_side_files(component, meter)?;
+            component.skipped.extend(leftovers);
+            component
+                .skipped
+                .retain(|set| !part.has_read(&set.files[0]) && !part.is_all_that_index_lists(set, &component.folder));
+            part.unloadable.extend(component.unloadable.clone());
             // These are whole models, even in a subfolder such as `onnx` or `Q8_0`.
             let is_whole = part.model.graph.is_some() || part.model.metadata.is_some();
             whole.absorb(if is_whole { "" } else { &component.prefix }, part);
@@ -122,18 +178,46 @@ impl Package {
         if layout.components.len() > 1 {
             whole.refuse_repeats(&[], meter)?;
         }
+        whole.findings.splice(..0, layout.findings());
         Ok(Self { layout: Some(layout), ..whole })
     }
 
-    /// As `of_sets`, with what the folder's config says of ties.
+    /// mlx-lm writes an index even for one file.
+    fn is_all_that_index_lists(&self, set: &WeightSet, folder: &Folder) -> bool {
+        let index = set.is_index().then(|| Index::read(&folder.open(&set.files[0])?));
+        matches!(index, Some(Ok(index)) if index.shards.iter().all(|shard| self.has_read(shard)))
+    }
+
+    /// Like `of_sets`, and also records how the folder's loader would load them.
     pub fn of_component(folder: &Folder, sets: &[WeightSet], meter: &Meter) -> Result<Self> {
         let mut part = Self::of_sets(folder, sets, meter)?;
+        let (listing, config) = (folder.list()?, Config::read(folder)?);
         if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)?
             && part.model.metadata.is_none()
         {
             part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
         }
+        let loader = Loader::of(&layout::file_names(&listing).collect_vec(), config.as_ref());
+        let is_named = |set: &WeightSet| config.as_ref().and_then(Config::weights_file) == Some(&set.files[0]);
+        if matches!(sets, [set] if set.rank_for(loader).is_some() || is_named(set)) {
+            let mut loaded = Loaded::new(loader, folder, config, &part.model)?;
+            if sets[0].is_index() {
+                let index = formats::json::read(&*folder.open(&sets[0].files[0])?)?;
+                loaded.first_float =
+                    index["metadata"]["dtype"].as_str().and_then(Config::dtype_named).or(loaded.first_float);
+            }
+            part.loaded.push(loaded);
+        }
+        // The Hub's conversion drops a tied name from its shard, and leaves it in the index.
+        let restored =
+            part.loaded.iter().flat_map(|it| &it.loading).flat_map(|loading| &loading.restored).collect_vec();
+        part.lacking.retain(|(name, _)| restored.iter().all(|(tied, _)| tied != name));
+        part.require_listed()?;
         Ok(Self { commit: folder.commit().map(str::to_owned), home: Some(folder.clone()), ..part })
+    }
+
+    fn require_listed(&self) -> Result<()> {
+        self.lacking.first().map_or(Ok(()), |(_, fault)| Err(fault.clone()))
     }
 
     /// One index, or any number of sets of plain files.
@@ -157,11 +241,11 @@ impl Package {
         let index = Index::read(&file)?;
         let shards = index.open_shards(folder)?;
         let parsed = in_order(&shards, formats::read)?;
-        let findings = index.check(&parsed)?;
+        let (lacking, unlisted) = (index.lacking(&parsed), index.unlisted(&parsed));
         let mut package = Self::join(shards, parsed, meter)?;
         package.files.insert(0, file);
-        package.findings.extend(findings);
-        Ok(package)
+        package.findings.extend(unlisted);
+        Ok(Self { lacking, ..package })
     }
 
     fn of_files(mut files: Vec<Bytes>, folder: &Folder, meter: &Meter) -> Result<Self> {
@@ -202,17 +286,21 @@ impl Package {
         self.files.append(&mut part.files);
         self.records.append(&mut part.records);
         self.findings.append(&mut part.findings);
+        self.unloadable.append(&mut part.unloadable);
+        self.lacking.append(&mut part.lacking);
+        part.loaded.iter_mut().for_each(|loaded| loaded.scope.insert_str(0, prefix));
+        self.loaded.append(&mut part.loaded);
         self.formats.append(&mut part.formats);
     }
 
-    /// A name may stand in two files only with one value. `starts` gives each file's first item.
+    /// A name may occur in two files only with the same value. `starts` gives each file's first item.
     fn refuse_repeats(&mut self, starts: &[(usize, String)], meter: &Meter) -> Result<()> {
         if self.formats.len() < 2 {
             return Ok(());
         }
         if self.model.graph.is_some() {
             let message = "An ONNX model cannot be read as one part of several. Give the path of one file.";
-            return Err(Fault::error("several-graphs", message));
+            return Err(Fault::error(Code::SeveralGraphs, message));
         }
         let items = &self.model.items;
         let mut first_seen = HashMap::default();
@@ -227,7 +315,7 @@ impl Package {
                     "{name} has one value in {one} and another in {other}. Remove the stale file, or name the one \
                      to use."
                 );
-                return Err(Fault::broken("duplicate-name", message));
+                return Err(Fault::broken(Code::DuplicateName, message));
             }
         }
         let mut keep = (0..).map({
@@ -249,7 +337,20 @@ fn hold_one_value(one: &Item, other: &Item, meter: &Meter) -> Result<bool> {
     })
 }
 
-/// In parallel, but failing with the first fault in order, so that reports do not vary.
+/// Runs in parallel, but returns the first error in input order, so that reports are deterministic.
 fn in_order<T: Sync, U: Send>(inputs: &[T], work: impl Fn(&T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
     inputs.par_iter().map(work).collect::<Vec<_>>().into_iter().collect()
+}
+
+/// Loaders tell a file's format by its name, and expect an index to have `metadata`.
+fn unloadable(file: &Bytes) -> Option<Finding> {
+    if file.name().ends_with(".json") {
+        let message = format!("{} lacks the object `metadata`, without which its loader fails. Add it.", file.name());
+        return (!formats::json::read(&**file).ok()?["metadata"].is_object())
+            .then(|| Finding::broken(Code::IndexMetadata, message));
+    }
+    let is_safetensors = formats::sniff(file).ok().filter(|it| it.is_model())? == Signature::Safetensors;
+    let (name, format) = (file.name(), if is_safetensors { "safetensors" } else { "another format" });
+    let message = format!("{name} holds {format}, so a loader that goes by its extension fails. Save it again.");
+    (is_safetensors != name.ends_with(".safetensors")).then(|| Finding::broken(Code::NotLoaded, message))
 }

@@ -1,18 +1,20 @@
-//! A GGUF model in several files, each of which says how many there are.
+//! Opens a GGUF model that is split across several files.
+
+use samemodel_base::bytes::{Bytes, Folder};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats as formats;
+use samemodel_formats::Parsed;
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::Datum;
 
 use super::{Package, files, in_order};
-use crate::bytes::{Bytes, Folder};
-use crate::fault::{Fault, Result};
-use crate::formats::{self, Parsed};
-use crate::measure::Meter;
-use crate::model::Datum;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Split {
-    /// From 0.
+    /// Counted from 0.
     number: u64,
     count: u64,
-    /// In all the files together.
+    /// The tensor count of all the files together.
     tensors: Option<u64>,
 }
 
@@ -34,14 +36,17 @@ impl Package {
         }
         let numbers: Vec<_> = (0..split.count).filter(|&number| number != split.number).collect();
         let open = |&number: &u64| open_part(&own_name, split, number, folder);
-        // One by one, so that an absurd count costs a single look-up.
+        // Open one by one, so that a bogus count fails at the first missing file.
         let mut files = numbers.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut parts = in_order(&files, formats::read)?;
         files.insert(split.number as usize, file);
         parts.insert(split.number as usize, parsed);
 
         let misfit = |detail: String| {
-            Fault::broken("wrong-shard", format!("{detail}. Take all the splits from one conversion, under its names."))
+            Fault::broken(
+                Code::WrongShard,
+                format!("{detail}. Take all the splits from one conversion, under its names."),
+            )
         };
         for (number, (part, file)) in (0..).zip(parts.iter().zip(&files)) {
             if Split::of(part) != Some(Split { number, ..split }) {
@@ -68,12 +73,12 @@ fn open_part(own_name: &str, split: Split, number: u64, folder: &Folder) -> Resu
             "{own_name} is split {place} of {count}, and the others cannot be found unless its name ends in {ending}. \
              Give the splits their names back."
         );
-        return Err(Fault::broken("lost-shard", message));
+        return Err(Fault::broken(Code::LostShard, message));
     };
     let extension = own_name.rsplit('.').next().unwrap_or_default();
     let name = format!("{stem}-{:05}-of-{count:05}.{extension}", number + 1);
     folder.open_if_present(&name)?.ok_or_else(|| {
         let message = format!("{own_name} has lost a split: {name} is missing. Download or copy all {count} files.");
-        Fault::broken("lost-shard", message)
+        Fault::broken(Code::LostShard, message)
     })
 }

@@ -1,24 +1,25 @@
-//! Linking names: the user's rules, then equal names, then wrappers and spellings, then prefixes.
+//! Links tensors by name, in order: user rules, loader conversions, equal names, wrappers and spellings, prefixes.
 
 use std::borrow::Cow;
 
 use foldhash::{HashMap, HashMapExt};
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_base::{glob, names};
 use smallvec::{SmallVec, smallvec};
 
+use super::in_memory::Views;
 use super::prefixes::{self, Change};
 use super::slot::{Expected, Role, Side, Slot};
 use super::{Policy, rules, spellings};
-use crate::fault::Result;
 use crate::report::{Finding, Step};
-use crate::{glob, names};
 
 /// One export slot and the source slots that it is made from.
 pub struct Link<'m> {
     pub sources: SmallVec<[usize; 1]>,
     pub export: usize,
     pub via: Vec<Step>,
-    /// Or why a rule cannot make it.
+    /// The error says why a rule cannot produce it.
     pub expected: std::result::Result<Expected<'m>, String>,
 }
 
@@ -33,13 +34,14 @@ pub struct Matcher<'m> {
     pub slots: [Vec<Slot<'m>>; 2],
     pub links: Vec<Link<'m>>,
     pub findings: Vec<Finding>,
-    /// New names from rules that the export has only under a prefix, if at all.
+    /// New names from rules that occur in the export only under a prefix, if at all.
     pub aliases: HashMap<usize, String>,
     pub prefix_changes: Vec<Change>,
-    /// How many of the first links the user's rules made.
+    /// The number of leading links that the user's rules made.
     pub by_rule: usize,
     linked: [Vec<bool>; 2],
     pub same_loader: bool,
+    pub views: Vec<Views>,
 }
 
 impl<'m> Matcher<'m> {
@@ -53,15 +55,27 @@ impl<'m> Matcher<'m> {
             prefix_changes: Vec::new(),
             by_rule: 0,
             same_loader: policy.same_loader,
+            views: Vec::new(),
         };
         rules::apply(policy.rules, &mut matcher)?;
         matcher.by_rule = matcher.links.len();
+        let views = Views::all(&matcher.slots, policy.loaders);
+        views.iter().for_each(|views| views.link(&mut matcher, true));
         matcher.link_equal(|_, slot| slot.name.into());
         matcher.link_equal(|matcher, slot| matcher.canonical(slot.name.into()));
         if !policy.same_loader {
             prefixes::link(&mut matcher);
         }
-        Ok(matcher)
+        for views in &views {
+            views.link(&mut matcher, false);
+            views.link_tied(&mut matcher, policy);
+            for side in Side::BOTH {
+                for at in views.dropped(side, &matcher.slots[side], policy) {
+                    matcher.slots[side][at].is_dropped_on_loading = true;
+                }
+            }
+        }
+        Ok(Self { views, ..matcher })
     }
 
     pub fn is_linked(&self, side: Side, at: usize) -> bool {
@@ -74,7 +88,7 @@ impl<'m> Matcher<'m> {
 
     /// The unlinked slots that may still be paired by name.
     pub fn free(&self, side: Side) -> impl Iterator<Item = (usize, &Slot<'m>)> {
-        self.unlinked(side).filter(|(_, slot)| slot.role != Role::Beside)
+        self.unlinked(side).filter(|(_, slot)| slot.role != Role::OtherWeights)
     }
 
     pub fn canonical<'a>(&self, name: Cow<'a, str>) -> Cow<'a, str> {
@@ -124,7 +138,7 @@ impl<'m> Matcher<'m> {
         }
     }
 
-    /// A file of one bare array has no name to go by.
+    /// Links files that hold one bare array, which has no name to match.
     pub fn link_lone_tensors(&mut self, is_rename: bool) {
         if self.links.is_empty()
             && let [[source], [_]] = self.slots.each_ref().map(Vec::as_slice)

@@ -1,10 +1,11 @@
-//! Decides which tensor of the source answers for which of the export.
+//! Decides which source tensor corresponds to each export tensor.
 
 pub mod adapter;
-mod beside;
 pub mod discovery;
 mod gguf;
+mod in_memory;
 mod matcher;
+mod non_weights;
 pub mod onnx;
 mod prefixes;
 pub mod quantized;
@@ -16,14 +17,16 @@ mod spellings;
 pub mod ties;
 pub mod training_state;
 
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::{glob, names};
+use samemodel_tensor::measure::{Meter, Tolerance};
+use samemodel_tensor::model::{Model, Value};
+
+pub use in_memory::Loaders;
 pub use scope::hint_at_matching_set;
 pub use training_state::{is_optimizer_state, is_training_state};
 
-use crate::fault::Result;
-use crate::measure::{Meter, Tolerance};
-use crate::model::{Model, Value};
 use crate::report::{Finding, Step};
-use crate::{glob, names};
 use matcher::Matcher;
 use rules::Rules;
 use slot::{Role, Side, Slot};
@@ -43,9 +46,10 @@ pub struct Policy<'a> {
     pub weights_only: bool,
     /// Every value counts, even where one side is flat and the other nested.
     pub is_whole: bool,
+    pub loaders: [Loaders<'a>; 2],
 }
 
-/// One entry of the report to be.
+/// Becomes one entry of the report.
 pub struct Pair<'m> {
     pub sources: Vec<&'m str>,
     pub export: Option<&'m str>,
@@ -59,7 +63,7 @@ pub enum Work<'m> {
         actual: &'m Value,
         incidental: bool,
     },
-    /// These are linked, but cannot be the same, for this reason.
+    /// The tensors are linked but cannot be equal, for this reason.
     Misfit(String),
     Tie,
     Missing(&'m Value),
@@ -93,16 +97,18 @@ pub fn plan<'m>([source, export]: [&'m Model; 2], policy: &Policy, meter: &Meter
     }
     gguf::link([source, export], &mut matcher, policy);
     onnx::link([source, export], &mut matcher, policy, meter)?;
-    let ties = ties::account([source, export], &matcher, meter, &mut plan.findings)?;
+    let ties = ties::account([source, export], &matcher, policy, meter, &mut plan.findings)?;
     plan.findings.append(&mut matcher.findings);
     plan.findings.extend(unused_patterns([source, export], &matcher, policy));
-    plan.findings.extend(kept_wrappers(&matcher).filter(|_| export.graph.is_none()));
+    plan.findings.extend(in_memory::findings(&matcher, policy));
+    let has_no_loader = export.graph.is_none() && policy.loaders[Side::Export].loaded.is_empty();
+    plan.findings.extend(kept_wrappers(&matcher).filter(|_| has_no_loader));
     plan.findings.extend(left_aside(&matcher));
     plan.pairs = into_pairs(matcher, ties, policy);
     Ok(plan)
 }
 
-/// Links in the source's order, so that it is read from front to back; then whatever is left.
+/// Emits links in the source's order, so that it is read sequentially, and then the unpaired slots.
 fn into_pairs<'m>(mut matcher: Matcher<'m>, mut ties: ties::Ties<'m>, policy: &Policy) -> Vec<Pair<'m>> {
     let mut links = std::mem::take(&mut matcher.links);
     links.sort_by_key(|link| link.sources[0]);
@@ -128,6 +134,7 @@ fn into_pairs<'m>(mut matcher: Matcher<'m>, mut ties: ties::Ties<'m>, policy: &P
             let work = match (side, kept) {
                 _ if is_ignored => Work::Ignored,
                 (_, Some(_)) => Work::Tie,
+                _ if slot.is_dropped_on_loading => Work::Ignored,
                 (Side::Source, _)
                     if slot.may_be_missing || matcher.matches_across(side, slot, policy.allow_missing) =>
                 {
@@ -165,7 +172,7 @@ fn unused_patterns(models: [&Model; 2], matcher: &Matcher, policy: &Policy) -> V
 
 pub fn unused_pattern(flag: &str, pattern: &str) -> Finding {
     let message = format!("{flag} '{pattern}' matches nothing. A pattern must match a whole name.");
-    Finding::warning("unused-pattern", message)
+    Finding::warning(Code::UnusedPattern, message)
 }
 
 fn kept_wrappers(matcher: &Matcher) -> Option<Finding> {
@@ -179,10 +186,9 @@ fn kept_wrappers(matcher: &Matcher) -> Option<Finding> {
             .map(|wrapper| (export, wrapper))
     })?;
     let message = format!(
-        "The export's names keep the wrapper `{wrapper}`, as in {name}, so a loader will not find them. Unwrap \
-         the model before saving."
+        "The export's names keep the wrapper `{wrapper}`, as in {name}. Only a loader that removes it will find them."
     );
-    Some(Finding::warning("wrapper", message))
+    Some(Finding::warning(Code::Wrapper, message))
 }
 
 fn left_aside(matcher: &Matcher) -> impl Iterator<Item = Finding> {
@@ -193,6 +199,6 @@ fn left_aside(matcher: &Matcher) -> impl Iterator<Item = Finding> {
             matcher.unlinked(side).map(|(_, slot)| slot).filter(is_aside).map(|slot| slot.name).collect();
         let message =
             || format!("Not counted, since no state dict holds them: the {side}'s {}.", names::summary(&aside));
-        (!aside.is_empty()).then(|| Finding::note("not-state", message()))
+        (!aside.is_empty()).then(|| Finding::note(Code::NotState, message()))
     })
 }

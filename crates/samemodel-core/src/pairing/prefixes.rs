@@ -1,13 +1,14 @@
-//! A leading prefix that was added to, or removed from, the whole model or a whole top-level group.
+//! Detects a prefix that was added to or removed from the whole model or a top-level group.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use foldhash::{HashMap, HashSet};
+use samemodel_base::fault::Code;
+use samemodel_base::names;
 
 use super::matcher::Matcher;
 use super::slot::{Role, Side, Slot};
-use crate::names;
 use crate::report::{Finding, Step};
 
 /// Bounds the search on a model made of thousands of groups.
@@ -33,7 +34,7 @@ impl Change {
 struct Named<'m> {
     at: usize,
     key: Cow<'m, str>,
-    /// Names that the user left out must not decide how the others pair.
+    /// Ignored names must not influence how the others pair.
     votes: bool,
 }
 
@@ -41,7 +42,7 @@ pub fn link(matcher: &mut Matcher) {
     if Side::BOTH.iter().any(|&side| matcher.free(side).next().is_none()) {
         return;
     }
-    // A group of which some names pair as they are did not change its prefix as a whole.
+    // A group in which some names already pair did not change its prefix as a whole.
     let settled = Side::BOTH.map(|side| {
         let by_name = matcher.links.iter().filter(|link| !link.via.contains(&Step::Rename));
         let slots = by_name.map(|link| &matcher.slots[side][link.place(side)]);
@@ -86,7 +87,7 @@ pub fn link(matcher: &mut Matcher) {
         let verb = ["drops", "adds"][change.longer];
         let message =
             format!("The export {verb} the prefix `{}` on {}.", change.prefix, names::counted(found.len(), "name"));
-        matcher.findings.push(Finding::note("prefix", message));
+        matcher.findings.push(Finding::note(Code::Prefix, message));
         matcher.prefix_changes.push(change);
     }
 }
@@ -130,7 +131,7 @@ fn by_key<'a, 'm>(free: &'a [Named<'m>]) -> HashMap<&'a str, &'a Named<'m>> {
     free.iter().rev().map(|named| (&*named.key, named)).collect()
 }
 
-/// The changes that pair anything, those that pair the most first.
+/// The changes that pair any names, ordered by how many they pair.
 fn rank(candidates: Vec<Change>, free: &[Vec<Named>; 2]) -> Vec<Change> {
     let keyed = free.each_ref().map(|free| by_key(free));
     let sorted = free.each_ref().map(|free| {

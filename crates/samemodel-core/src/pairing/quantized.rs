@@ -1,21 +1,23 @@
-//! Takes scales into the tensors that they belong to, before names are paired.
+//! Dequantises weights with their scale tensors before names are paired.
 //!
-//! Two models that both store scales are left as they are, so that codes are compared with codes and scales with scales.
+//! Two models that both store scales are left as they are, so that codes are compared with codes and scales with
+//! scales.
 
 use std::sync::Arc;
 
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::{Meter, Survey};
+use samemodel_tensor::model::{Dtype, Item, Model, Quantization, Value};
+
 use super::slot::Side;
 use super::{onnx, scale_tensors};
-use crate::fault::Result;
-use crate::measure::{Meter, Survey};
-use crate::model::{Dtype, Item, Model, Quantization, Value};
-use crate::names;
 use crate::report::{Finding, Verdict};
 
 /// A model whose quantised weights read as floats.
 pub struct Decoded {
     pub model: Model,
-    /// The scales of values that exist only while the model runs.
+    /// The scales of activations, which have no stored tensor.
     pub activation_scales: Vec<Item>,
 }
 
@@ -40,7 +42,8 @@ pub fn decode(mut models: [&mut Model; 2], is_allowed: bool, meter: &Meter) -> R
     Ok(findings)
 }
 
-/// Whether `model` has the codes of a tensor of `decoded` under its name, and so lacks only their scales.
+/// Whether `model` holds the quantised values of a tensor of `decoded` under the same name, and so lacks only their
+/// scales.
 fn holds_codes_like(model: &Model, decoded: &Model) -> bool {
     let codes: foldhash::HashSet<(&str, Dtype)> =
         decoded.tensors().filter_map(|(name, tensor)| Some((name, tensor.scaling()?.codes))).collect();
@@ -61,7 +64,7 @@ fn note_importance(model: &mut Model) {
     }
 }
 
-/// They come from example inputs, so the other model can neither confirm nor refute them.
+/// Activation scales come from calibration inputs, so the other model cannot verify them.
 fn of_activations(side: Side, scales: &[Item], is_allowed: bool, meter: &Meter) -> Result<Option<Finding>> {
     let (names, surveys): (Vec<_>, Vec<_>) = scales
         .iter()
@@ -80,13 +83,15 @@ fn of_activations(side: Side, scales: &[Item], is_allowed: bool, meter: &Meter) 
     );
     Ok(Some(match side {
         _ if !unusable.is_empty() => Finding::broken(
-            "activation-scales",
+            Code::ActivationScales,
             format!("In the {side}, {} must be finite and above zero. Calibrate again.", names::summary(&unusable)),
         ),
         Side::Export if !is_allowed => {
-            Finding::different("activation-scales", format!("{message} If that was meant, pass --allow-quantized."))
+            Finding::different(Code::ActivationScales, format!("{message} If that was meant, pass --allow-quantized."))
         }
-        Side::Export => Finding { verdict: Some(Verdict::Close), ..Finding::note("activation-scales", message) },
-        Side::Source => Finding { verdict: Some(Verdict::Equivalent), ..Finding::note("activation-scales", message) },
+        Side::Export => Finding { verdict: Some(Verdict::Close), ..Finding::note(Code::ActivationScales, message) },
+        Side::Source => {
+            Finding { verdict: Some(Verdict::Equivalent), ..Finding::note(Code::ActivationScales, message) }
+        }
     }))
 }

@@ -1,16 +1,17 @@
-//! Checkpoints in FP8 or int8, whose scales are tensors beside each weight.
+//! Decodes FP8 and int8 checkpoints that store a scale tensor beside each weight.
 
 use foldhash::{HashMap, HashSet};
+use samemodel_tensor::model::{Dtype, Groups, Item, Model, Scaled, Tensor, Value, squeezed};
 
 use super::quantized::Decoded;
-use crate::model::{Dtype, Groups, Item, Model, Scaled, Tensor, Value, squeezed};
 
-/// What follows a weight's name in that of its scale. Both multiply: `_inv` undoes what was done to quantise.
+/// Suffixes that turn a weight's name into its scale's. Both multiply: `_inv` is the inverse of the quantisation
+/// factor.
 const SCALES: [&str; 2] = ["_scale", "_scale_inv"];
-/// Or what stands in the place of `weight`, as ComfyUI and DeepSeek write it.
+/// Names that replace `weight` instead, as ComfyUI and DeepSeek write them.
 const LAYER_SCALES: [&str; 2] = ["scale_weight", "scale"];
 const ZEROS: &str = "_zero_point";
-/// Beside a weight, the scales of what goes into its layer and comes out.
+/// The names of a layer's input and output scales.
 const ACTIVATION_SCALES: [&str; 6] =
     ["input_scale", "activation_scale", "scale_input", "output_scale", "k_scale", "v_scale"];
 const USUAL_BLOCK: u64 = 128;
@@ -64,14 +65,15 @@ fn weight<'m>(item: &Item, by_name: &HashMap<&str, &'m Item>) -> Option<(Tensor,
     Some((scaled.into_tensor_with(companions.map(|it| it.name.clone()).collect(), 0.0)?, activation_scales))
 }
 
-/// How a tensor of `shape` is cut up, if its scales have the shape `grid`. Axes that they lack are the last ones.
+/// The quantisation groups of a tensor of `shape` whose scales have the shape `grid`. Axes that the scales lack are the
+/// last ones.
 fn groups(shape: &[u64], grid: &[u64]) -> Option<Groups> {
     if squeezed(grid).is_empty() {
         return Some(Groups::along(shape, None));
     }
     let size = |(&length, &count): (&u64, &u64)| {
         let least = length.div_ceil(count.max(1));
-        // The last block may be short, so the counts alone leave the size open.
+        // The last block may be short, so the counts alone do not determine the block size.
         [USUAL_BLOCK, least.next_power_of_two(), least].into_iter().find(|&size| length.div_ceil(size.max(1)) == count)
     };
     let sizes: Vec<_> = shape.iter().zip(grid.iter().chain([1].iter().cycle())).map(size).collect::<Option<_>>()?;

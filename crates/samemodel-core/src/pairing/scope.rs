@@ -1,18 +1,18 @@
-//! Which part of a nested checkpoint holds the weights.
+//! Chooses the part of a nested checkpoint that holds the weights.
 
 use std::cmp::Reverse;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::{Claim, Meter};
+use samemodel_tensor::model::{Item, Model};
 
 use super::matcher::{Link, Matcher};
 use super::slot::{Role, Side, Slot};
-use super::training_state::{is_training_state, words};
-use super::{Plan, Policy, beside};
-use crate::fault::{Fault, Result};
-use crate::measure::{Claim, Meter};
-use crate::model::{Item, Model};
-use crate::names;
+use super::training_state::{AVERAGING_COUNTER, is_training_state, words};
+use super::{Plan, Policy, non_weights};
 use crate::report::{Finding, Step};
 
 const MOST_CANDIDATES: usize = 32;
@@ -26,6 +26,7 @@ pub fn select<'m>(
     let keys = [policy.source_key, policy.export_key];
     let mut slots = [under_key(models, Side::Source, keys, policy)?, under_key(models, Side::Export, keys, policy)?];
     plan.keys = keys.map(|key| key.map(str::to_owned));
+    choose_among_dotless(&mut slots, policy, meter, &mut plan.findings)?;
     let nested = Side::BOTH.into_iter().filter(|&side| !policy.is_whole && is_nested(&slots[side]));
     let Ok(side) = nested.exactly_one() else {
         if models.iter().all(|model| model.holds_modules) {
@@ -41,12 +42,58 @@ pub fn select<'m>(
         best_set(side, &slots, policy, meter)?.map_or("", |set| set.path)
     };
     let inside = within(&slots[side], path, policy);
-    let beside = beside::account(side, &slots[side], path, &inside, meter, &mut plan.findings)?;
+    let beside = non_weights::account(side, &slots[side], path, &inside, meter, &mut plan.findings)?;
     slots[side] = [inside, beside].concat();
     if !path.is_empty() {
         plan.keys[side] = Some(keys[side].into_iter().chain([path]).join("."));
     }
     Ok(slots)
+}
+
+/// Latent diffusion keeps the average of `model.a.b` as `model_ema.ab`, among the other weights.
+fn choose_among_dotless(
+    slots: &mut [Vec<Slot>; 2],
+    policy: &Policy,
+    meter: &Meter,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    const AVERAGE: &str = "model_ema.";
+    let [sources, exports] = &*slots;
+    let averages = sources
+        .iter()
+        .filter(|slot| !slot.ignored)
+        .filter_map(|slot| Some((slot.name.split_once(AVERAGE)?, slot.item)));
+    let averages: HashMap<_, _> = averages.collect();
+    if averages.is_empty() || policy.is_whole || exports.iter().any(|slot| slot.name.contains(AVERAGE)) {
+        return Ok(());
+    }
+    let average_of = |slot: &Slot| {
+        let (place, name) = slot.name.split_once("model.").filter(|(_, name)| name.contains('.'))?;
+        averages.get(&(place, name.replace('.', "").as_str())).copied()
+    };
+    let (live, own): (Vec<_>, Vec<_>) = sources.iter().partition(|slot| slot.ignored || !slot.name.contains(AVERAGE));
+    let is_counter = |slot: &&Slot| slot.item.tensor().is_none_or(|tensor| tensor.shape().is_empty());
+    let paired = live.iter().filter_map(average_of).count();
+    if paired == 0 || paired < own.iter().filter(|slot| !is_counter(slot)).count() {
+        return Ok(());
+    }
+    let averaged = live.iter().map(|slot| Slot { item: average_of(slot).unwrap_or(slot.item), ..*slot }).collect_vec();
+    let agreeing = |sources: &[Slot]| {
+        let slots = [sources.to_vec(), exports.clone()];
+        let claims = best_set(Side::Source, &slots, policy, meter)?.map(|set| set.claims).unwrap_or_default();
+        Ok::<_, Fault>(meter.prove(&claims)?.into_iter().filter(|&holds| holds).count())
+    };
+    let is_live = agreeing(&live)? > agreeing(&averaged)?;
+    findings.push(match is_live {
+        true => Finding::error(
+            Code::WeightSet,
+            "The source holds averaged weights, `model_ema`, but the export is most like `model`. Export the average or, \
+             if that is meant, pass --ignore 'model_ema.*' (--source-key model compares that network alone).",
+        ),
+        false => Finding::note(Code::WeightSet, "The source's averaged weights, `model_ema`, stand for those of `model`."),
+    });
+    slots[Side::Source] = if is_live { live } else { averaged };
+    Ok(())
 }
 
 /// Two pickled modules must have the same layers and tensors. Their other attributes vary with the version.
@@ -56,7 +103,7 @@ fn require_structure(slot: &mut Slot) {
     }
 }
 
-/// A state dict with `model.…` and `ema_model.…` holds two sets, so its first segments count as containers.
+/// A state dict with `model.…` and `ema_model.…` holds two weight sets, so its first segments count as containers.
 fn part_averages(slots: &mut [Slot]) {
     fn with_first_segment<'m>(slot: &Slot<'m>) -> Option<&'m str> {
         let key = names::below(slot.name, slot.container)?;
@@ -72,7 +119,7 @@ fn part_averages(slots: &mut [Slot]) {
     }
 }
 
-/// After a failure under a key: the other part of the checkpoint that the flat model does match.
+/// After a failure under a key, suggests another part of the checkpoint that the flat model does match.
 pub fn hint_at_matching_set(models: [&Model; 2], policy: &Policy, meter: &Meter) -> Result<Option<Finding>> {
     for side in Side::BOTH {
         let mut keys = [policy.source_key, policy.export_key];
@@ -87,7 +134,7 @@ pub fn hint_at_matching_set(models: [&Model; 2], policy: &Policy, meter: &Meter)
             let message = format!(
                 "The {other} matches the {side}'s `{path}`, not `{given}`. Pass --{side}-key {path} if that was meant."
             );
-            return Ok(Some(Finding::note("weight-set", message)));
+            return Ok(Some(Finding::note(Code::WeightSet, message)));
         }
     }
     Ok(None)
@@ -107,7 +154,7 @@ fn under_key<'m>(
     if slots.is_empty() && !key.is_empty() {
         let top: Vec<_> = items.iter().filter_map(|item| item.name.split('.').next()).unique().collect();
         return Err(Fault::error(
-            "no-such-key",
+            Code::NoSuchKey,
             format!("The {side} has nothing under `{key}`. Its top-level keys are {}.", names::first_few(&top)),
         ));
     }
@@ -123,9 +170,13 @@ fn is_nested(slots: &[Slot]) -> bool {
 /// The slots below `path`, named from there. Whatever is not a weight becomes optional.
 fn within<'m>(slots: &[Slot<'m>], path: &str, policy: &Policy) -> Vec<Slot<'m>> {
     let relative = |slot: &Slot<'m>| {
-        let mut slot = Slot::new(slot.item, names::below(slot.name, path)?, policy);
+        let name = names::below(slot.name, path)?;
+        let container = slot.container.get(slot.name.len() - name.len()..).unwrap_or_default();
+        let mut slot = Slot { container, ..Slot::new(slot.item, name, policy) };
         let is_member = !path.is_empty() && slot.container.is_empty();
-        if slot.item.tensor().is_none() || !is_member && is_training_state(slot.item) {
+        if slot.item.tensor().is_none()
+            || (!is_member || slot.name == AVERAGING_COUNTER) && is_training_state(slot.item)
+        {
             slot.role = Role::Optional;
         }
         Some(slot)
@@ -174,7 +225,8 @@ fn best_set<'m>(
     let agreeing =
         |candidate: &Candidate| Ok(meter.prove(&candidate.claims)?.into_iter().filter(|&holds| holds).count());
     let scores: Vec<_> = contenders.iter().map(agreeing).collect::<Result<_>>()?;
-    Ok(contenders.into_iter().zip(scores).min_by_key(|(_, score)| Reverse(*score)).map(|(candidate, _)| candidate))
+    let rank = |(candidate, score): &(Candidate, usize)| Reverse((*score, non_weights::is_averaged(candidate.path)));
+    Ok(contenders.into_iter().zip(scores).min_by_key(rank).map(|(candidate, _)| candidate))
 }
 
 /// The root, and the containers with the most weights below them.

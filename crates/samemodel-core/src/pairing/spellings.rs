@@ -1,4 +1,4 @@
-//! Names that libraries have spelled in two ways.
+//! Normalises parameter names that libraries have spelled in two ways.
 
 use std::borrow::Cow;
 

@@ -1,61 +1,18 @@
-//! Names that one side dropped because they share their values with another.
+//! Accounts for tied weights that one side stores only once.
 
 use foldhash::HashMap;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::{self, is_embedding, is_head, is_weight_of};
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{HeadTie, Model};
 
+use super::Policy;
 use super::matcher::Matcher;
 use super::slot::{Role, Side, Slot};
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{HeadTie, Model};
-use crate::names;
 use crate::report::Finding;
 
-const HEADS: [&str; 10] = [
-    "lm_head",
-    "lm_head.decoder",
-    "predictions.decoder",
-    "embed_out",
-    "proj_out",
-    "vocab_projector",
-    "output_projection",
-    "generator_lm_head",
-    "output",
-    "head",
-];
-const EMBEDDINGS: [&str; 12] = [
-    "embed_tokens",
-    "wte",
-    "word_embeddings",
-    "shared",
-    "embed_in",
-    "tok_embeddings",
-    "embed",
-    "embedding",
-    "embeddings",
-    "token_embedding",
-    "tokens_embed",
-    "token_embd",
-];
-
-fn is_weight_of(modules: &[&str], name: &str) -> bool {
-    let is_module = |module: &str, known: &str| {
-        module.strip_suffix(known).is_some_and(|parent| parent.is_empty() || parent.ends_with('.'))
-    };
-    // `output` and `head` are also used inside layers.
-    let module = name.strip_suffix(".weight").filter(|module| !names::is_in_a_layer(module));
-    module.is_some_and(|module| modules.iter().any(|known| is_module(module, known)))
-}
-
-pub fn is_head(name: &str) -> bool {
-    is_weight_of(&HEADS, name)
-}
-
-pub fn is_embedding(name: &str) -> bool {
-    is_weight_of(&EMBEDDINGS, name)
-}
-
-/// The ties that transformers makes besides the head's: an encoder's and a decoder's embedding, and a head's two names
-/// for its bias.
+/// The ties that transformers makes besides the head's: the encoder's and decoder's embeddings, and the two names of a
+/// head's bias.
 fn is_tied_by_design(dropped: &str, kept: &str, flag: &HeadTie) -> bool {
     let is_one_bias = |long: &str, short: &str| {
         long.strip_suffix(".decoder.bias").is_some_and(|head| short.strip_suffix(".bias") == Some(head))
@@ -64,7 +21,7 @@ fn is_tied_by_design(dropped: &str, kept: &str, flag: &HeadTie) -> bool {
         || flag.tied && (is_one_bias(dropped, kept) || is_one_bias(kept, dropped))
 }
 
-/// For each unlinked slot that is accounted for, the name that the other side kept.
+/// For each unlinked slot that a tie explains, the name that the other side kept.
 pub type Ties<'m> = HashMap<(Side, usize), &'m str>;
 
 /// A slot that is compared, and its name on the other side.
@@ -77,6 +34,7 @@ struct Kept<'a, 'm> {
 pub fn account<'m>(
     models: [&Model; 2],
     matcher: &Matcher<'m>,
+    policy: &Policy,
     meter: &Meter,
     findings: &mut Vec<Finding>,
 ) -> Result<Ties<'m>> {
@@ -87,7 +45,7 @@ pub fn account<'m>(
         if dropped.is_empty() || matcher.links.is_empty() {
             continue;
         }
-        let evidence = Evidence::gather(side, models, matcher);
+        let evidence = Evidence::gather(side, models, matcher, policy);
         for (at, slot) in dropped {
             if let Some(kept) = evidence.kept_for(slot, meter, findings)? {
                 ties.insert((side, at), kept.other.name);
@@ -97,20 +55,20 @@ pub fn account<'m>(
     Ok(ties)
 }
 
-/// What speaks for a tie among the names of `side` that the other model lacks.
+/// Evidence of ties among the names of `side` that the other model lacks.
 struct Evidence<'a, 'm> {
     side: Side,
     other: &'a Model,
     matcher: &'a Matcher<'m>,
-    by_view: HashMap<crate::model::Dims, Vec<Kept<'a, 'm>>>,
+    by_view: HashMap<samemodel_tensor::model::Dims, Vec<Kept<'a, 'm>>>,
     declared: HashMap<&'a str, Kept<'a, 'm>>,
     ends: Vec<Kept<'a, 'm>>,
-    /// What a tie could lead to, if this side's format cannot show one.
+    /// Possible tie targets, if this side's format cannot record ties.
     unnumbered: Vec<Kept<'a, 'm>>,
 }
 
 impl<'a, 'm> Evidence<'a, 'm> {
-    fn gather(side: Side, models: [&'a Model; 2], matcher: &'a Matcher<'m>) -> Self {
+    fn gather(side: Side, models: [&'a Model; 2], matcher: &'a Matcher<'m>, policy: &Policy) -> Self {
         let other = models[side.other()];
         let all = matcher.links.iter().flat_map(|link| link.sources.iter().map(|&source| [source, link.export]));
         let all = all.map(|at| Kept {
@@ -119,7 +77,8 @@ impl<'a, 'm> Evidence<'a, 'm> {
         });
         let kept: Vec<_> = all.filter(|kept| !kept.slot.ignored && !kept.other.ignored).collect();
         let mut by_view: HashMap<_, Vec<_>> = HashMap::default();
-        for &kept in &kept {
+        // One loader reads both sides of a pull request, and it cannot see that a storage was shared.
+        for &kept in kept.iter().filter(|_| !policy.same_loader || policy.is_whole) {
             if let Some(identity) = kept.slot.item.tensor().and_then(|tensor| tensor.identity()) {
                 by_view.entry(identity).or_default().push(kept);
             }
@@ -129,11 +88,17 @@ impl<'a, 'm> Evidence<'a, 'm> {
             .filter(|_| !other.declared_ties.is_empty())
             .map(|kept| (&kept.other.item.name, *kept))
             .collect();
-        let declared = other
+        let mut declared: HashMap<_, _> = other
             .declared_ties
             .iter()
             .filter_map(|tie| Some((tie.dropped.as_str(), *by_other_name.get(&tie.kept)?)))
             .collect();
+        for (tied, to) in matcher.views.iter().flat_map(|views| views.restored(side, policy)) {
+            let slots = &matcher.slots[side];
+            declared.extend(
+                kept.iter().find(|kept| kept.slot.name == slots[to].name).map(|kept| (slots[tied].name, *kept)),
+            );
+        }
         let may_hide = |kept: &Kept| models[side].hides_ties && !names::is_in_a_layer(kept.slot.name);
         let unnumbered = kept.iter().copied().filter(may_hide).collect();
         let ends = kept.into_iter().filter(|kept| is_head(kept.slot.name) || is_embedding(kept.slot.name)).collect();
@@ -160,6 +125,15 @@ impl<'a, 'm> Evidence<'a, 'm> {
         };
         let same_view =
             slot.item.tensor().and_then(|tensor| self.by_view.get(&tensor.identity()?)).map_or(&[][..], Vec::as_slice);
+        // Where the encoder and the decoder each store their embedding, nothing reads `shared`.
+        let stores = |end: &str| self.matcher.slots[self.side].iter().any(|slot| slot.name.ends_with(end));
+        if is_weight_of(&["shared"], &name)
+            && stores("encoder.embed_tokens.weight")
+            && stores("decoder.embed_tokens.weight")
+            && let Some(kept) = same_view.first()
+        {
+            return Ok(Some(*kept));
+        }
         let translations = self.matcher.prefix_changes.iter().filter_map(|change| change.translate(self.side, &name));
         let declared = [slot.name.to_owned(), name.to_string()]
             .into_iter()
@@ -171,7 +145,7 @@ impl<'a, 'm> Evidence<'a, 'm> {
             self.flag(kept).is_some_and(|flag| is_tied_by_design(&name, &names::unwrapped(kept.slot.name), flag))
         });
 
-        // A loader follows a declaration, so no other tie can stand in for it.
+        // A loader follows a declared tie, so no other tie can replace it.
         let candidates: Vec<&Kept> =
             declared.map_or_else(|| same_view.iter().chain(by_flag).chain(by_design).collect(), |kept| vec![kept]);
         for kept in candidates.iter().filter(|kept| !is_defeated(kept)) {
@@ -186,7 +160,7 @@ impl<'a, 'm> Evidence<'a, 'm> {
         if let Some(kept) = candidates.first().filter(|_| !slot.may_be_missing) {
             let (side, name, kept_name) = (self.side, slot.name, kept.slot.name);
             findings.push(Finding::note(
-                "tie",
+                Code::Tie,
                 match is_defeated(kept) {
                     true => format!(
                         "{name} is tied to {kept_name} in the {side}, but the {holder}'s tie_word_embeddings is \

@@ -1,9 +1,9 @@
-//! Telling training state from weights, by the names of its containers.
+//! Distinguishes training state from weights by container names.
 //!
 //! When in doubt a tensor counts as a weight: that is a false alarm with a clear cure, not a false pass.
 
-use crate::model::Item;
-use crate::names;
+use samemodel_base::names;
+use samemodel_tensor::model::Item;
 
 const OPTIMIZER_WORDS: &str = "optimizer optimizers optimiser optim optims";
 /// Any of these words marks a container as training state.
@@ -17,9 +17,11 @@ const BOOKKEEPING_WORDS: &str = "acc accuracy ap auc avg batch batches best bleu
     iterations iters last learning loss losses lr map max mean metric min miou mse n np num numpy parameters \
     perplexity ppl prec psnr python rate reward samples score scores seed seen ssim start state states step steps \
     test time tokens top torch total train training updates val valid validation version wer";
-/// So is a vector, if one of them is among these.
+/// A vector is bookkeeping too, if one of its words is among these.
 const SERIES_WORDS: &str = "acc accuracy curve generator iou loss losses lr metric reward score scores seed";
 
+/// PyTorch's AveragedModel keeps it in its state dict.
+pub const AVERAGING_COUNTER: &str = "n_averaged";
 pub const WEIGHT_NAMES: &str = "weight bias running_mean running_var";
 const OPTIMIZER_SLOTS: &str = "exp_avg exp_avg_sq max_exp_avg_sq momentum_buffer square_avg exp_inf acc_delta step";
 
@@ -56,8 +58,11 @@ pub fn is_training_state(item: &Item) -> bool {
     if is_among(WEIGHT_NAMES, names::last_segment(&item.name)) {
         return is_optimizer_state(item);
     }
+    if item.key() == AVERAGING_COUNTER && tensor.shape().is_empty() {
+        return true;
+    }
     let is_state = |key: &str| has_any(STATE_WORDS, key) || has_any(WEAK_STATE_WORDS, key) && is_all_bookkeeping(key);
-    // A list's items go by the name of the list.
+    // A list's items are classified by the name of the list.
     let own_key = [item.key()].into_iter().chain(item.container().rsplit('.')).find(|key| words(key).next().is_some());
     let is_bookkeeping = own_key.filter(|key| !key.contains('.')).is_some_and(|key| match tensor.shape() {
         [] | [1] => is_all_bookkeeping(key),
@@ -65,4 +70,13 @@ pub fn is_training_state(item: &Item) -> bool {
         _ => false,
     });
     is_bookkeeping || is_optimizer_state(item) || item.container().split('.').any(is_state)
+}
+
+/// Whether a trainer has only recorded how long a run took, or where it was.
+pub fn is_timing_or_path(name: &str) -> bool {
+    const FILES: [&str; 3] = ["trainer_state.json.", "_results.json.", "training_args.bin."];
+    const PATHS: &str = "output_dir logging_dir run_name resume_from_checkpoint best_model_checkpoint";
+    let key = names::last_segment(name);
+    let is_timing = ["_runtime", "_per_second", "_time"].iter().any(|ending| key.ends_with(ending));
+    (is_timing || is_among(PATHS, key)) && FILES.iter().any(|file| name.contains(file))
 }

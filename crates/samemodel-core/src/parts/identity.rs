@@ -1,17 +1,18 @@
-//! Telling whether two parts read the same file, when neither read all of it.
+//! Checks that two parts read the same file, without hashing all of it.
 
+use samemodel_base::bytes::{Blob, Bytes, Version};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
 use serde::{Deserialize, Serialize};
 
 use super::digest;
-use crate::bytes::{Blob, Bytes, Version};
-use crate::fault::{Fault, Result};
 use crate::package::Package;
-use crate::{limits, settings};
+use crate::settings;
 
-/// A file of this size is known by its content, and so is every file of a model of the next.
+/// Files up to this size are identified by content. So are all files of a model no larger than the next constant.
 const SMALL_FILE_BYTES: u64 = 64 << 10;
 const SMALL_MODEL_BYTES: u64 = 4 << 20;
-/// For a file with no version. It covers those that the Hub keeps in Git, which have no SHA-256.
+/// The largest file without a version that is hashed. It covers those that the Hub keeps in Git, which have no SHA-256.
 const MOST_HASHED_BYTES: u64 = 16 << 20;
 const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: usize = 512;
@@ -22,7 +23,7 @@ pub struct Identity {
     pub(super) name: String,
     /// The same for a file and its true copies.
     pub(super) content: String,
-    /// For a large local file: which path of which machine, and which file stood there.
+    /// For a large local file: identifies the machine and path, and the file that was at that path.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) seat: Option<(String, String)>,
     /// For a large local file: see [`Version::Dated`].
@@ -31,7 +32,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Of the weight files and, `with_settings`, of the settings files beside them.
+    /// Identifies the weight files and, if `with_settings`, the settings files beside them.
     pub fn of_package(package: &Package, with_settings: bool) -> Result<Vec<Self>> {
         let mut files: Vec<Bytes> = package.files.clone();
         for component in package.layout.iter().filter(|_| with_settings).flat_map(|layout| &layout.components) {
@@ -45,7 +46,8 @@ impl Identity {
         files.iter().map(|file| Self::of_file(&**file, is_small || file.len() <= SMALL_FILE_BYTES)).collect()
     }
 
-    /// An archive or `touch` gives many files one date, and samples miss a small change, so those alone are no proof.
+    /// Equal dates and samples are not enough: an archive or `touch` gives many files one date, and samples miss small
+    /// changes.
     pub(super) fn is(&self, other: &Self) -> bool {
         let shares_an_alias = self.aliases.iter().any(|alias| other.aliases.contains(alias));
         self.content == other.content && (self.aliases.is_empty() || shares_an_alias)
@@ -69,14 +71,14 @@ impl Identity {
                      compare without --part.",
                     file.name()
                 );
-                return Err(Fault::error("unsupported", message));
+                return Err(Fault::error(Code::Unsupported, message));
             }
         };
         Ok(Self { name: file.name().to_owned(), content, seat, aliases })
     }
 }
 
-/// From the start, the end, and evenly between.
+/// Samples the start, the end, and evenly spaced ranges between.
 fn samples(file: &dyn Blob) -> Result<Vec<u8>> {
     let step = (file.len() - SAMPLE_BYTES as u64) / (SAMPLES - 1);
     let samples = (0..SAMPLES).map(|at| file.read_array::<SAMPLE_BYTES>(at * step));

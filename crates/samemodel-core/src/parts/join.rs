@@ -1,26 +1,26 @@
-//! From the results of all parts to those of one machine, unless they do not belong together.
+//! Checks that the parts belong to one comparison, and joins their results.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::Share;
 
-use super::{Results, Stored, Worksheet};
-use crate::fault::{Fault, Result};
-use crate::judge::Ruling;
-use crate::measure::Stretch;
-use crate::names;
+use super::{Measurements, Results, Stored};
+use crate::judge::PairResult;
 
 pub fn join(mut parts: Vec<Stored>) -> Result<Results> {
     parts.sort_by_key(|stored| stored.part.number);
-    let first = parts.first().ok_or_else(|| Fault::error("usage", "Give the JSON report of every part."))?;
+    let first = parts.first().ok_or_else(|| Fault::error(Code::Usage, "Give the JSON report of every part."))?;
     parts.iter().try_for_each(|other| check_alike(first, other))?;
     check_not_replaced(&parts)?;
     check_complete(&parts)?;
-    let weights = join_worksheets(&mut parts)?;
+    let weights = join_measurements(&mut parts)?;
     Ok(Results { weights, ..parts.swap_remove(0).results })
 }
 
 fn mismatch(one: &Stored, other: &Stored, how: &str) -> Fault {
-    Fault::error("part-mismatch", format!("{} and {} are not parts of one comparison: {how}.", one.file, other.file))
+    Fault::error(Code::PartMismatch, format!("{} and {} are not parts of one comparison: {how}.", one.file, other.file))
 }
 
 fn check_alike(first: &Stored, other: &Stored) -> Result<()> {
@@ -60,7 +60,7 @@ fn check_alike(first: &Stored, other: &Stored) -> Result<()> {
     Ok(())
 }
 
-/// A date can be put back. That another file stands at a path, or that it was written to, shows all the same.
+/// A modification time can be reset, but a replaced or rewritten file is still detected.
 fn check_not_replaced(parts: &[Stored]) -> Result<()> {
     let mut seen = HashMap::default();
     for stored in parts {
@@ -81,7 +81,7 @@ fn check_complete(parts: &[Stored]) -> Result<()> {
     if let Some([one, other]) = parts.array_windows().find(|[one, other]| one.part == other.part) {
         let message =
             format!("Part {} is repeated, in {} and {}. Give each part once.", one.part, one.file, other.file);
-        return Err(Fault::error("part-repeated", message));
+        return Err(Fault::error(Code::PartRepeated, message));
     }
     let count = parts[0].part.count;
     let is_missing = |number: &u32| parts.binary_search_by_key(number, |stored| stored.part.number).is_err();
@@ -91,12 +91,12 @@ fn check_complete(parts: &[Stored]) -> Result<()> {
         let message = format!(
             "There is no verdict with {how_many} missing: {which}. Run what is missing, then merge all {count}."
         );
-        return Err(Fault::error("part-missing", message));
+        return Err(Fault::error(Code::PartMissing, message));
     }
     Ok(())
 }
 
-fn join_worksheets(parts: &mut [Stored]) -> Result<Worksheet> {
+fn join_measurements(parts: &mut [Stored]) -> Result<Measurements> {
     if let Some(alone) = parts.iter().position(|stored| stored.results.weights.stands_alone) {
         return join_one_plan(&mut parts[alone..=alone]);
     }
@@ -107,25 +107,25 @@ fn join_worksheets(parts: &mut [Stored]) -> Result<Worksheet> {
     join_one_plan(parts)
 }
 
-fn join_one_plan(parts: &mut [Stored]) -> Result<Worksheet> {
+fn join_one_plan(parts: &mut [Stored]) -> Result<Measurements> {
     let plan = parts[0].results.weights.plan.clone();
     let diagnosis = parts.iter_mut().find_map(|stored| stored.results.weights.diagnosis.take());
-    let all = parts.iter_mut().flat_map(|stored| stored.results.weights.rulings.drain(..));
-    let by_pair = all.sorted_by_key(|ruling| ruling.task.pair).chunk_by(|ruling| ruling.task.pair);
-    let rulings = by_pair.into_iter().filter_map(|(_, rulings)| of_whole_pair(rulings.collect())).collect_vec();
-    // Nothing above is trusted to have dealt out every pair.
-    if !rulings.iter().map(|ruling| ruling.task.pair).eq(0..plan.pairs) {
+    let all = parts.iter_mut().flat_map(|stored| stored.results.weights.results.drain(..));
+    let by_pair = all.sorted_by_key(|result| result.task.pair).chunk_by(|result| result.task.pair);
+    let results = by_pair.into_iter().filter_map(|(_, results)| of_whole_pair(results.collect())).collect_vec();
+    // Check independently that the partition covered every pair.
+    if !results.iter().map(|result| result.task.pair).eq(0..plan.pairs) {
         let message = "The parts do not account for every tensor. Run them all again, from the same locations.";
-        return Err(Fault::error("part-mismatch", message));
+        return Err(Fault::error(Code::PartMismatch, message));
     }
-    Ok(Worksheet { plan, stands_alone: false, rulings, diagnosis })
+    Ok(Measurements { plan, stands_alone: false, results, diagnosis })
 }
 
-/// A ruling on the whole pair or, if stretches that all pass cover it, the weakest of their passes.
-fn of_whole_pair(mut rulings: Vec<Ruling>) -> Option<Ruling> {
-    if let Some(whole) = rulings.iter().position(|ruling| ruling.task.stretch.is_none()) {
-        return Some(rulings.swap_remove(whole));
+/// The result for the whole pair or, if passing shares cover it, the weakest of their passes.
+fn of_whole_pair(mut results: Vec<PairResult>) -> Option<PairResult> {
+    if let Some(whole) = results.iter().position(|result| result.task.share.is_none()) {
+        return Some(results.swap_remove(whole));
     }
-    let is_covered = Stretch::cover(&rulings.iter().filter_map(|ruling| ruling.task.stretch.as_deref()).collect_vec());
-    rulings.into_iter().max_by_key(|ruling| ruling.entry.status).filter(|_| is_covered)
+    let is_covered = Share::cover(&results.iter().filter_map(|result| result.task.share.as_deref()).collect_vec());
+    results.into_iter().max_by_key(|result| result.entry.status).filter(|_| is_covered)
 }

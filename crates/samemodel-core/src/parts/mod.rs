@@ -1,22 +1,22 @@
-//! One comparison on several machines that never talk to each other.
+//! Splits one comparison across machines that do not communicate.
 //!
-//! Each makes the same plan, judges its share and stores a [`Worksheet`]. Joined, these are the worksheet that one
-//! machine fills in by itself, and the report is made from it in the same way.
+//! Each makes the same plan, judges its share and stores its [`Measurements`]. Joined, these equal the measurements of
+//! a single machine, and the report is built from them in the same way.
 
-mod deal;
 mod identity;
 mod join;
+mod measurements;
+mod partition;
 mod record;
-mod worksheet;
 
 use std::fmt;
 
+use samemodel_base::fault::{Code, Fault, Result};
+
 pub use identity::Identity;
 pub use join::join;
+pub use measurements::{Diagnosis, Measurements};
 pub use record::{Record, Results, Stored};
-pub use worksheet::{Diagnosis, Worksheet};
-
-use crate::fault::{Fault, Result};
 
 /// Far more than any scheduler allows in one array.
 const MOST_PARTS: u32 = 1_000_000;
@@ -30,7 +30,7 @@ pub struct Part {
 }
 
 impl Part {
-    /// All of it.
+    /// The whole comparison as a single part.
     pub const ONLY: Self = Self { number: 1, count: 1 };
 
     pub fn new(number: u32, count: u32) -> Result<Self> {
@@ -45,10 +45,10 @@ impl Part {
             }
             _ => return Ok(Self { number, count }),
         };
-        Err(Fault::error("usage", format!("--part {number}/{count} does not exist: {why}")))
+        Err(Fault::error(Code::Usage, format!("--part {number}/{count} does not exist: {why}")))
     }
 
-    /// The first part also does whatever cannot be shared.
+    /// The first part also does all work that cannot be split.
     pub fn is_first(self) -> bool {
         self.number == 1
     }
@@ -65,7 +65,7 @@ impl fmt::Display for Part {
     }
 }
 
-/// Tells values apart; 128 bits of BLAKE3 over their JSON.
+/// A 128-bit BLAKE3 digest of the value's JSON.
 fn digest(value: &impl serde::Serialize) -> String {
     let mut hasher = std::io::BufWriter::new(blake3::Hasher::new());
     serde_json::to_writer(&mut hasher, value).expect("only strings, numbers and lists are hashed");

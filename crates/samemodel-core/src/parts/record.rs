@@ -1,18 +1,19 @@
-//! The `part` field of a part's JSON report, which users store and `merge` reads.
+//! Writes and reads the `part` field of a part's JSON report, which `merge` consumes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use samemodel_base::bytes;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats as formats;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Identity, Part, Worksheet, digest};
-use crate::fault::{Fault, Result};
-use crate::report::{Finding, Gate, Input, Verdict, stored_findings};
-use crate::{bytes, formats};
+use super::{Identity, Measurements, Part, digest};
+use crate::report::{Finding, Gate, Input, Scope, Verdict, stored_findings};
 
 /// Raise it with any change to [`Results`] or to what its fields mean.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const TOOL: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub struct Record {
     count: u32,
     /// Absent when the part did not run to the end.
     results: Option<Results>,
-    /// Of the three fields before it. It shows damage, not forgery.
+    /// A checksum of the three preceding fields. It detects damage, not forgery.
     checksum: String,
 }
 
@@ -32,17 +33,19 @@ pub struct Results {
     /// By flag, each option that can change the report.
     pub options: BTreeMap<String, String>,
     pub gate: Gate,
-    /// In force, as TOML.
+    /// The rules in force, as TOML.
     pub rules: String,
     pub inputs: Vec<Input>,
-    /// Of the source and of the export.
+    /// The files of the source and of the export.
     pub files: [Vec<Identity>; 2],
     #[serde(with = "stored_findings")]
     pub on_opening: Vec<Finding>,
-    pub weights: Worksheet,
-    /// Only the first part compares them.
+    pub weights: Measurements,
+    /// Findings on settings, which only the first part compares.
     #[serde(with = "stored_findings")]
     pub on_settings: Vec<Finding>,
+    #[serde(default)]
+    pub scope: Scope,
 }
 
 impl Record {
@@ -73,16 +76,16 @@ impl Stored {
         let file = blob.name().to_owned();
         let damaged = |why: &str| {
             Fault::error(
-                "part-damaged",
+                Code::PartDamaged,
                 format!("{file} is not the whole report of a part: {why}. Run that part again."),
             )
         };
-        // Damage here says nothing of the model, so it must not be `broken`.
+        // A damaged report says nothing about the model, so the verdict must not be `broken`.
         let report = formats::json::read(&*blob).map_err(|fault| match fault.code {
-            "bad-json" | "encoding" if blob.len() == 0 => {
+            Code::BadJson | Code::Encoding if blob.is_empty() => {
                 damaged("it is empty, as when a job is killed or still running")
             }
-            "bad-json" | "encoding" => {
+            Code::BadJson | Code::Encoding => {
                 damaged("it is cut short, or holds more than what --json prints on standard output")
             }
             _ => fault,
@@ -98,26 +101,26 @@ impl Stored {
             _ => {
                 let why = findings.first().map_or("", |finding| &finding.message);
                 let fault = if verdict == Verdict::Broken { Fault::broken } else { Fault::error };
-                Err(fault("part-failed", format!("Part {part} failed, so {file} holds no result: {why}")))
+                Err(fault(Code::PartFailed, format!("Part {part} failed, so {file} holds no result: {why}")))
             }
         }
     }
 }
 
-/// Comes before any other field is read, since another version may lay them out otherwise.
+/// Runs before any other field is read, since another version may have a different layout.
 fn check_version(file: &str, report: &Value) -> Result<()> {
     let (Some(format), Some(tool)) = (report["part"]["format"].as_u64(), report["part"]["samemodel"].as_str()) else {
         let error = report["findings"][0]["message"].as_str().filter(|_| report["verdict"] == "error");
         let advice = error
             .map_or("Write each with `samemodel compare --part I/N --json`.".to_owned(), |it| format!("It says: {it}"));
-        return Err(Fault::error("not-a-part", format!("{file} is not the report of a part. {advice}")));
+        return Err(Fault::error(Code::NotAPart, format!("{file} is not the report of a part. {advice}")));
     };
     if (format, tool) != (FORMAT.into(), TOOL) {
         let message = format!(
             "{file} was written by samemodel {tool} in part format {format}, and this is {TOOL} with format {FORMAT}. \
              Run all parts and the merge with one version."
         );
-        return Err(Fault::error("part-version", message));
+        return Err(Fault::error(Code::PartVersion, message));
     }
     Ok(())
 }

@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 use jiter::{Jiter, JiterError};
+use samemodel_base::fault::{Code, Fault, Result};
 
 use super::table::{Column, IdField, Strings, Syntax, Table};
 use super::value::below;
-use crate::fault::{Fault, Result};
 
-/// The names under which a file keeps its rows beside other things, the most telling first.
+/// Keys under which a file may keep its rows beside other data, the most specific first.
 const WRAPPERS: [&str; 11] = [
     "predictions",
     "preds",
@@ -21,7 +21,7 @@ const WRAPPERS: [&str; 11] = [
     "items",
     "data",
 ];
-/// An object of more lists than this maps ids to vectors.
+/// An object with more lists than this is read as a map from ids to vectors.
 const MOST_COLUMNS: usize = 32;
 
 type Parsed<T> = std::result::Result<T, JiterError>;
@@ -40,7 +40,7 @@ pub fn read(file: &str, text: &str, is_called_lines: bool, id_field: IdField) ->
     };
     read().map_err(|error: JiterError| {
         let cause = error.description(&parser(text));
-        Fault::error("bad-json", format!("{file} is not valid JSON: {cause}. Correct it or save it again."))
+        Fault::error(Code::BadJson, format!("{file} is not valid JSON: {cause}. Correct it or save it again."))
     })
 }
 

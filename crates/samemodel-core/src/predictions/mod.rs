@@ -1,4 +1,4 @@
-//! Saved answers as rows, whatever the format and layout of their file. Knows nothing of the other side.
+//! Reads a file of predictions as rows, whatever its format and layout.
 
 mod delimited;
 mod json;
@@ -9,15 +9,17 @@ mod value;
 
 use std::path::Path;
 
+use samemodel_base::bytes::Bytes;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
+use samemodel_formats as formats;
+use samemodel_formats::Signature;
+use samemodel_tensor::model::Model;
+
 pub use selection::Selection;
 pub use table::{IdField, Strings, Table};
 pub use value::{Leaf, Scalar};
 
-use crate::bytes::Bytes;
-use crate::fault::{Fault, Result};
-use crate::formats::{self, Signature};
-use crate::limits;
-use crate::model::Model;
 use crate::report::Input;
 
 /// One file of predictions.
@@ -33,7 +35,7 @@ enum Content {
 }
 
 impl Predictions {
-    /// No fault blames the model, since these files are not part of it.
+    /// Errors here never mark the model as broken, since these files are not part of it.
     pub fn read(file: Bytes, id_field: IdField) -> Result<Self> {
         let (format, content) = read_content(&file, id_field).map_err(|it| Fault::error(it.code, it.message))?;
         Ok(Self { file, format, content })
@@ -84,7 +86,8 @@ impl Predictions {
 fn read_content(file: &Bytes, id_field: IdField) -> Result<(&'static str, Content)> {
     let name = file.name();
     let holds_tensors = match formats::sniff(file)? {
-        // The sniffer takes any file with `{"` at its ninth byte for damaged safetensors, and a JSON list may be one.
+        // Format detection treats any file with `{"` at its ninth byte as damaged safetensors, and a JSON list can
+        // match that.
         Signature::Safetensors => file.read_array(4)? == [0; 4],
         Signature::Zip | Signature::Pickle | Signature::Npy => true,
         signature @ (Signature::LfsPointer | Signature::Foreign(_)) => return Err(signature.refusal(name)),
@@ -100,12 +103,15 @@ fn read_content(file: &Bytes, id_field: IdField) -> Result<(&'static str, Conten
         (format, Content::Rows(table))
     };
     if matches!(&content, Content::Rows(table) if table.len() == 0) {
-        return Err(Fault::error("empty", format!("{name} is empty: it holds no prediction. Write at least one row.")));
+        return Err(Fault::error(
+            Code::Empty,
+            format!("{name} is empty: it holds no prediction. Write at least one row."),
+        ));
     }
     Ok((format, content))
 }
 
-/// Any text is valid plain text, so the extension says when a failure to parse is a mistake.
+/// Any text is valid plain text, so the extension decides whether a parse failure is an error.
 fn read_text(file: &Bytes, id_field: IdField) -> Result<(&'static str, Table)> {
     let name = file.name();
     if file.read_array(0).is_ok_and(|magic| magic == *b"PAR1") {

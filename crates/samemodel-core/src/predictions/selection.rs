@@ -1,12 +1,13 @@
-//! Which fields count, by `--field` and `--ignore`.
+//! Selects the fields to compare, by `--field` and `--ignore`.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::{glob, names};
 
 use super::IdField;
 use crate::report::Finding;
-use crate::{glob, names};
 
 pub struct Selection<'a> {
     fields: Vec<Pattern<'a>>,
@@ -20,7 +21,7 @@ struct Pattern<'a> {
 
 impl Pattern<'_> {
     fn note(&self, matches: bool) -> bool {
-        // Read first, so that threads do not fight over the flag.
+        // Load before storing, to avoid contention on the flag.
         if matches && !self.has_matched.load(Relaxed) {
             self.has_matched.store(true, Relaxed);
         }
@@ -53,7 +54,7 @@ impl<'a> Selection<'a> {
 
     /// Whether the value at `path` counts. `scopes` are the keys under which its row stands, which a pattern may name.
     pub fn takes(&self, path: &str, scopes: &[&str]) -> bool {
-        // Every pattern is tried, so that none is later called unused.
+        // Every pattern is tried, so that none is wrongly reported as unused.
         let any = |patterns: &[Pattern]| patterns.iter().filter(|it| it.matches(path, scopes)).count() > 0;
         (self.fields.is_empty() || any(&self.fields)) & !any(&self.ignored)
     }
@@ -63,14 +64,15 @@ impl<'a> Selection<'a> {
         self.ignored.iter().any(|pattern| pattern.note(pattern.text == name))
     }
 
-    /// A field that was asked for and is nowhere has not been proved. Ids are no field, but may be named.
+    /// Reports requested fields that occur nowhere, and so were not checked. Ids are not fields, but may be named.
     pub fn unused(&self, id_field: IdField) -> Vec<Finding> {
         let is_unused = |pattern: &&Pattern| !pattern.has_matched.load(Relaxed) && !id_field.is(pattern.text);
         let message =
             |flag, it: &Pattern| format!("{flag} '{}' matches no field of an answer. Check its spelling.", it.text);
-        let fields = self.fields.iter().filter(is_unused).map(|it| Finding::error("no-field", message("--field", it)));
+        let fields =
+            self.fields.iter().filter(is_unused).map(|it| Finding::error(Code::NoField, message("--field", it)));
         let ignored = self.ignored.iter().filter(is_unused);
-        fields.chain(ignored.map(|it| Finding::warning("unused-pattern", message("--ignore", it)))).collect()
+        fields.chain(ignored.map(|it| Finding::warning(Code::UnusedPattern, message("--ignore", it)))).collect()
     }
 }
 

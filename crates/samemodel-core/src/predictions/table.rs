@@ -1,11 +1,11 @@
-//! Rows kept as the text in which they were saved, which takes far less memory than their parsed values.
+//! Stores rows as their original text, which takes far less memory than parsed values.
 
 use foldhash::{HashSet, HashSetExt};
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
 
 use super::value::{self, Leaf, Scalar};
-use crate::fault::{Fault, Result};
-use crate::names;
 
 /// Which field names a row.
 #[derive(Clone, Copy)]
@@ -65,9 +65,9 @@ impl<'a> FromIterator<&'a str> for Strings {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Syntax {
     Json,
-    /// The keys of an object: text, and nothing else.
+    /// The keys of an object, which are always text.
     Key,
-    /// Text that may spell a value of any type.
+    /// Text that may parse as a value of any type.
     Cell {
         decimal_comma: bool,
     },
@@ -97,15 +97,32 @@ pub struct Table {
     pub wrapper: Option<String>,
     /// The other members of that file, as one row.
     pub metadata: Option<Box<Table>>,
-    /// The numbers were f32, of which text holds either every digit or just enough to tell them apart.
+    /// The numbers were f32, so their text has either every digit or the shortest form that round-trips.
     pub is_single_precision: bool,
-    /// In plain text, the number of answers before each blank line.
+    /// With one answer on each line, the number of answers before each blank line.
     pub blank_lines: Vec<usize>,
+    /// The text of a title and header that could also be the first answers.
+    pub guessed_head: Option<String>,
+    pub has_title: bool,
+    /// The unit of each column, from a row below the header.
+    pub units: Vec<(String, String)>,
 }
 
 impl Table {
     pub fn new(file: &str, columns: Vec<Column>) -> Self {
         Self { file: file.to_owned(), columns, ..Self::default() }
+    }
+
+    /// Renames each column that differs from just one of `other` by letter case alone.
+    pub fn spell_columns_as(mut self, other: &Self) -> Self {
+        let own = self.columns.iter().map(|column| column.name.clone()).collect_vec();
+        for column in &mut self.columns {
+            let alike = other.columns.iter().filter(|it| it.name.eq_ignore_ascii_case(&column.name));
+            if let Some(alike) = alike.exactly_one().ok().filter(|it| !own.contains(&it.name)) {
+                column.name.clone_from(&alike.name);
+            }
+        }
+        self
     }
 
     pub fn len(&self) -> usize {
@@ -124,7 +141,7 @@ impl Table {
             let (path, text) = (name.clone(), cells.get(row));
             match *syntax {
                 Syntax::Json => value::flatten(path, text, &mut leaves).map_err(|error| {
-                    Fault::error("bad-json", format!("{}, row {}: {}.", self.file, row + 1, error.error_type))
+                    Fault::error(Code::BadJson, format!("{}, row {}: {}.", self.file, row + 1, error.error_type))
                 })?,
                 Syntax::Key => leaves.push(Leaf { path, value: Scalar::Text(text.into()) }),
                 Syntax::Cell { decimal_comma } => {
@@ -152,7 +169,7 @@ impl Table {
                          row an id, or name another field with --id-field.",
                         row + 1
                     );
-                    return Err(Fault::error("no-id", message));
+                    return Err(Fault::error(Code::NoId, message));
                 }
             }
         }
@@ -171,6 +188,6 @@ impl Table {
             ids.iter().take_while(|&other| other != id).count() + 1,
             again + 1
         );
-        Err(Fault::error("duplicate-id", message))
+        Err(Fault::error(Code::DuplicateId, message))
     }
 }

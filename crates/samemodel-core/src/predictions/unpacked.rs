@@ -1,14 +1,14 @@
-//! The content of a safetensors, PyTorch or NumPy file as rows: it is written out as JSON, whose layouts are known.
+//! Reads a safetensors, PyTorch or NumPy file as rows, by converting it to JSON.
 
 use std::fmt::Write;
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
+use samemodel_tensor::model::{Class, Dtype, Model, Number, Plain, Region, Tensor, Value};
 
 use super::json;
 use super::table::{IdField, Table};
-use crate::fault::{Fault, Result};
-use crate::limits;
-use crate::model::{Class, Dtype, Model, Number, Plain, Region, Tensor, Value};
 
 pub fn read(file: &str, model: &Model, id_field: IdField) -> Result<Table> {
     let size = |tensor: &Tensor| tensor.shape().iter().fold(1, |size, &axis| axis.max(1).saturating_mul(size));
@@ -25,7 +25,7 @@ pub fn check_ids(file: &str, model: &Model, id_field: IdField) -> Result<()> {
     let ids = model.items.iter().filter(|item| item.name.split('.').any(|key| id_field.is(key))).cloned().collect_vec();
     match id_field {
         IdField::Named(name) if ids.is_empty() => {
-            Err(Fault::error("no-id", format!("{file} holds nothing named `{name}`. Check --id-field.")))
+            Err(Fault::error(Code::NoId, format!("{file} holds nothing named `{name}`. Check --id-field.")))
         }
         // Ids that cannot be unpacked, such as NumPy's strings, are still compared as values.
         _ => read(file, &Model::of(ids), id_field).map_or(Ok(()), |mut table| table.find_ids(id_field)),

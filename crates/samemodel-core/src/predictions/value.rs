@@ -1,11 +1,10 @@
-//! The single values of a row, and what the text of a cell may spell.
+//! Flattens rows into scalar values, and parses the text of cells.
 
 use std::borrow::Cow;
 use std::fmt;
 
 use jiter::{JsonError, JsonValue};
-
-use crate::model::{Number, Plain};
+use samemodel_tensor::model::{Number, Plain};
 
 pub struct Leaf<'a> {
     /// Dotted, with the indexes of lists as segments. Empty for an answer without a name.
@@ -58,7 +57,7 @@ pub fn below(path: &str, key: &str) -> String {
     if path.is_empty() { key.to_owned() } else { [path, key].join(".") }
 }
 
-/// The number that `text` spells. Leading zeros make a code, such as 007, and so do more digits than a type holds.
+/// Parses `text` as a number. Text with leading zeros, such as 007, or with too many digits is an identifier instead.
 pub fn number(text: &str, decimal_comma: bool) -> Option<Number> {
     let text = text.trim();
     let digits = text.trim_start_matches(['-', '+']).as_bytes();
@@ -102,7 +101,7 @@ impl Scalar<'_> {
         }
     }
 
-    /// A cell as a value of the type of `other`, if it spells one.
+    /// Parses a cell as a value of the type of `other`, if possible.
     pub fn read_like(&self, other: &Scalar) -> Cow<'_, Self> {
         let Self::Cell { text, decimal_comma } = *self else { return Cow::Borrowed(self) };
         let spells = |words: &[&str]| words.iter().any(|word| text.trim().eq_ignore_ascii_case(word));
@@ -111,7 +110,7 @@ impl Scalar<'_> {
             (Scalar::Null, _) if spells(&["", "null", "none", "nan", "na"]) => Self::Null,
             (Scalar::Bool(_), _) if spells(&["true", "false"]) => Self::Bool(spells(&["true"])),
             (_, Some(number)) => Self::Number(number),
-            // As pandas writes it.
+            // pandas writes NaN as an empty cell.
             (Scalar::Number(_), _) if text.is_empty() => Self::Number(Number::Real(f64::NAN)),
             (Scalar::Cell { text: other, .. }, _) if text.is_empty() && other.eq_ignore_ascii_case("nan") => {
                 Self::Number(Number::Real(f64::NAN))
@@ -120,14 +119,21 @@ impl Scalar<'_> {
         })
     }
 
-    /// Whether it stands for no answer.
+    pub fn is_nan(&self) -> bool {
+        match self {
+            Self::Number(number) => number.parts().0.is_nan(),
+            Self::Cell { text, .. } => text.trim().eq_ignore_ascii_case("nan"),
+            _ => false,
+        }
+    }
+
+    /// Whether it represents a missing answer.
     pub fn is_void(&self) -> bool {
         match self {
             Self::Null | Self::Empty(_) => true,
-            Self::Bool(_) => false,
-            Self::Number(number) => number.parts().0.is_nan(),
-            Self::Text(text) => text.is_empty(),
-            Self::Cell { text, .. } => text.is_empty() || text.eq_ignore_ascii_case("nan"),
+            Self::Text(text) => text.trim().is_empty(),
+            Self::Cell { text, .. } if text.trim().is_empty() => true,
+            _ => self.is_nan(),
         }
     }
 }

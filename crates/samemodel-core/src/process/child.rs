@@ -1,4 +1,4 @@
-//! One process and all that it starts, from its start to the end of the last of them.
+//! Runs a child process, and terminates its whole process group afterwards.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -9,10 +9,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-
-use crate::fault::{Fault, Result};
-use crate::progress::Progress;
-use crate::{bytes, limits};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::progress::Progress;
+use samemodel_base::{bytes, limits};
 
 const POLL: Duration = Duration::from_millis(5);
 const SHOWN_LINES: usize = 15;
@@ -25,16 +24,16 @@ pub fn run(words: &[OsString], name: &str, log: &Path, limit: Option<Duration>, 
              arguments as separate words after `--`.",
             words[0].display()
         );
-        Fault::error("command", message)
+        Fault::error(Code::Command, message)
     })?;
     let started = Instant::now();
     let (code, what) = loop {
         progress.check_not_cancelled()?;
         match (group.0.try_wait().map_err(|error| Fault::io("The command", &error))?, limit) {
             (Some(status), _) if status.success() => return Ok(()),
-            (Some(status), _) => break ("command-failed", format!("failed ({status})")),
+            (Some(status), _) => break (Code::CommandFailed, format!("failed ({status})")),
             (None, Some(limit)) if started.elapsed() > limit => {
-                break ("timeout", format!("timed out after {limit:.1?} and was stopped"));
+                break (Code::Timeout, format!("timed out after {limit:.1?} and was stopped"));
             }
             (None, _) => thread::sleep(POLL),
         }
@@ -48,7 +47,7 @@ fn last_lines(log: &Path) -> Result<String> {
     let length = file.len().min(SHOWN_BYTES);
     let tail = file.read_vec(file.len() - length, length, limits::DOCUMENT_BYTES)?;
     let tail = String::from_utf8_lossy(&tail);
-    // A progress bar draws its line again and again; the last drawing is what a terminal would show.
+    // A progress bar redraws its line; keep the last version, as a terminal would.
     let lines = tail.lines().filter_map(|line| line.rsplit('\r').find(|drawing| !drawing.trim().is_empty()));
     let shown = lines.tail(SHOWN_LINES).join("\n");
     Ok(if shown.is_empty() { "It printed nothing.".into() } else { format!("The end of {}:\n{shown}", log.display()) })

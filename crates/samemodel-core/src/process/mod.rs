@@ -9,10 +9,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::progress::Progress;
+
 pub use placeholders::CommandLine;
 
-use crate::fault::{Fault, Result};
-use crate::progress::Progress;
 use crate::report::{Finding, Report};
 use watch::Watch;
 
@@ -40,7 +41,7 @@ impl<'a> Runner<'a> {
         Ok(Self { command, timeout, progress: progress.clone(), folder: folder.keep(), watched: Vec::new() })
     }
 
-    /// From now on a run that alters `path` is a fault. `role` names it, as in "starting checkpoint".
+    /// From now on, a run that modifies `path` is an error. `role` names it, as in "starting checkpoint".
     pub fn watch(&mut self, role: &'static str, path: &Path) -> Result<()> {
         self.watched.push(Watch::begin(role, path, &self.folder, &self.progress)?);
         Ok(())
@@ -65,13 +66,13 @@ impl<'a> Runner<'a> {
         self.run_within(None, name, values)
     }
 
-    /// As `run`, with a time limit beside the user's.
+    /// Like `run`, with a time limit in addition to the user's.
     pub fn run_within(&self, limit: Option<Duration>, name: &str, values: &[(&str, &OsStr)]) -> Result<PathBuf> {
         let out = self.make_folder(name, "out")?;
         let words: Vec<OsString> = self.command.filled(&[values, &[("out", out.as_os_str())]].concat());
         let limit = limit.into_iter().chain(self.timeout).min();
         let ended = child::run(&words, name, &out.with_file_name("log.txt"), limit, &self.progress);
-        // An altered input comes first: it may be why the command failed, and the user must know in any case.
+        // Report a modified input first: it may be why the command failed, and the user must know in any case.
         self.watched.iter().try_for_each(|watch| watch.confirm_unchanged(name, &self.progress))?;
         ended.map(|()| out)
     }
@@ -81,7 +82,7 @@ impl<'a> Runner<'a> {
         let is_removed = if report.passed { fs::remove_dir_all(&self.folder) } else { fs::remove_dir(&self.folder) };
         if is_removed.is_err() {
             let message = format!("The command's results and logs are kept in {}", self.folder.display());
-            report.findings.push(Finding::note("work-folder", message));
+            report.findings.push(Finding::note(Code::WorkFolder, message));
         }
     }
 }

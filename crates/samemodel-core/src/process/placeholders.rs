@@ -1,8 +1,8 @@
-//! A command whose words hold placeholders such as `{out}`.
+//! Substitutes placeholders such as `{out}` in a command's arguments.
 
 use std::ffi::{OsStr, OsString};
 
-use crate::fault::{Fault, Result};
+use samemodel_base::fault::{Code, Fault, Result};
 
 #[derive(Clone, Copy)]
 pub struct CommandLine<'a>(&'a [OsString]);
@@ -10,7 +10,7 @@ pub struct CommandLine<'a>(&'a [OsString]);
 impl<'a> CommandLine<'a> {
     pub fn new(words: &'a [OsString]) -> Result<Self> {
         if words.is_empty() {
-            return Err(Fault::error("usage", "No command was given. Put it last, after `--`."));
+            return Err(Fault::error(Code::Usage, "No command was given. Put it last, after `--`."));
         }
         Ok(Self(words))
     }
@@ -25,7 +25,7 @@ impl<'a> CommandLine<'a> {
         if self.uses(placeholder) {
             return Ok(());
         }
-        Err(Fault::error("placeholder", format!("The command lacks the placeholder {{{placeholder}}}: {meaning}.")))
+        Err(Fault::error(Code::Placeholder, format!("The command lacks the placeholder {{{placeholder}}}: {meaning}.")))
     }
 
     /// Other braces stay as they are, and a value is never searched for placeholders itself.

@@ -6,10 +6,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
-
-use crate::fault::{Fault, Result};
-use crate::progress::Progress;
-use crate::{limits, names};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::progress::Progress;
+use samemodel_base::{limits, names};
 
 const HASHED_AT_ONCE: u64 = 16 << 20;
 
@@ -25,7 +24,7 @@ pub struct Watch {
 type Stamp = (u64, Option<std::time::SystemTime>, [i64; 2]);
 
 fn stamp(metadata: &Metadata) -> Stamp {
-    // A program can set the time of modification back, but not the time of the last change.
+    // A program can reset mtime, but not ctime.
     #[cfg(unix)]
     let changed =
         [std::os::unix::fs::MetadataExt::ctime(metadata), std::os::unix::fs::MetadataExt::ctime_nsec(metadata)];
@@ -66,7 +65,7 @@ impl Watch {
             self.role,
             names::first_few(&altered)
         );
-        Err(Fault::error("input-altered", message))
+        Err(Fault::error(Code::InputAltered, message))
     }
 
     fn stamps(&self) -> Result<BTreeMap<PathBuf, Stamp>> {

@@ -1,17 +1,17 @@
-//! What a command read, held from before its check until the receipt is written.
+//! Tracks the files and models that a command reads, until its receipt is written.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
+use samemodel_base::bytes::{Bytes, Folder, Place};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::Model;
 
 use super::files::{self, Kind};
 use super::fingerprint::Hashed;
 use super::{FileRecord, ModelRecord, Receipt, location};
-use crate::bytes::{Bytes, Folder, Place};
-use crate::fault::{Fault, Result};
-use crate::measure::Meter;
-use crate::model::Model;
 use crate::package::Package;
 use crate::report::{Finding, Report};
 use crate::settings;
@@ -24,11 +24,11 @@ pub struct Evidence {
 }
 
 struct Exhibit {
-    /// As yet without hashes.
+    /// The record, still without hashes.
     record: ModelRecord,
     /// `None` for files that were not read as a model.
     model: Option<Model>,
-    /// The very handles that the check reads, by path.
+    /// The same handles that the check reads, by path.
     weights: BTreeMap<String, Bytes>,
     /// Set when the whole folder is covered.
     folder: Option<Folder>,
@@ -145,7 +145,7 @@ impl Exhibit {
             let others = files::open_others(folder, |path| files.contains_key(path))?;
             if let Some((_, new)) = others.iter().find(|(path, _)| settings::is_settings_file(path)) {
                 let message = format!("{} appeared during the check. Wait for its writer, then run again.", new.name());
-                return Err(Fault::error("changed", message));
+                return Err(Fault::error(Code::Changed, message));
             }
             files.extend(others);
         }
@@ -165,7 +165,7 @@ impl Exhibit {
                 (true, None) => Kind::Other,
                 (false, _) => Kind::of(&path),
             };
-            // A log may well grow meanwhile.
+            // A log file may grow during the check.
             if kind != Kind::Document {
                 file.confirm_unchanged()?;
             }
@@ -178,10 +178,10 @@ impl Exhibit {
                 self.record.fingerprint = Some(hashed.fingerprint());
                 self.record.tensors = if self.record.role == subject { hashed.marks() } else { BTreeMap::new() };
             }
-            Err(fault) if fault.code == "unread" && !files.is_empty() => {
+            Err(fault) if fault.code == Code::Unread && !files.is_empty() => {
                 let message =
                     format!("The receipt holds only the files of the {}. {}", self.record.role, fault.message);
-                note = Some(Finding::note("no-fingerprint", message));
+                note = Some(Finding::note(Code::NoFingerprint, message));
             }
             Err(fault) => return Err(fault),
         }
@@ -194,9 +194,9 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::bytes::Locator;
     use crate::package::Selection;
-    use crate::progress::Progress;
+    use samemodel_base::progress::Progress;
+    use samemodel_store::Locator;
 
     #[test]
     fn a_file_written_between_the_check_and_the_hashing_is_an_error() {
@@ -214,7 +214,7 @@ mod tests {
             fs::write(folder.path().join(written), vec![b' '; 1 << 16]).unwrap();
             let mut report = Report::open("check");
             assert_eq!(evidence.into_records(&meter, &mut report).is_empty(), is_error, "{written}");
-            assert_eq!(report.findings.iter().any(|finding| finding.code == "changed"), is_error, "{written}");
+            assert_eq!(report.findings.iter().any(|finding| finding.code == Code::Changed), is_error, "{written}");
         }
     }
 }

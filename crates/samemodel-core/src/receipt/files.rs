@@ -1,14 +1,15 @@
-//! Which files of a folder a receipt covers, and how much each matters.
+//! Selects and classifies the files that a receipt covers.
 
 use std::collections::BTreeMap;
 
+use samemodel_base::bytes::{Bytes, Folder, Listed};
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::{glob, limits};
+use samemodel_formats::receipt::is_receipt;
 use serde::{Deserialize, Serialize};
 
-use super::is_receipt;
-use crate::bytes::{Bytes, Folder, Listed};
-use crate::fault::Result;
 use crate::package::WeightSet;
-use crate::{glob, limits, settings};
+use crate::settings;
 
 const WEIGHTS: &str = "*.onnx *.onnx_data *.onnx.data *.gguf *.distcp *.h5 *.keras *.msgpack *.tflite *.ot";
 const CODE: &str = "*.py *.pyc *.pyd *.so *.dll *.dylib";
@@ -26,9 +27,9 @@ pub enum Kind {
     Settings,
     Tokenizer,
     Code,
-    /// For people: no loader reads it.
+    /// Documentation, which no loader reads.
     Document,
-    /// Of no known use, though the model's own code may read it. So is any kind that a later release adds.
+    /// No known use, though custom model code may read it. Kinds added by later releases are read as this too.
     #[serde(other)]
     Other,
 }
@@ -48,12 +49,13 @@ impl Kind {
         }
     }
 
-    /// Of a file that was read for its tensors or values. Settings stay settings, which a copy must match.
+    /// The kind of a file that was read for its tensors or values. Settings files keep their kind, so a copy must match
+    /// them.
     pub fn of_read(path: &str) -> Self {
         if settings::is_settings_file(path) { Self::of(path) } else { Self::Weights }
     }
 
-    /// Whether a loader looks for a file of this kind by its name.
+    /// Whether a loader looks for a file of this kind by name.
     pub fn is_sought(self) -> bool {
         !matches!(self, Self::Document | Self::Other)
     }
@@ -85,9 +87,9 @@ pub fn open_others(folder: &Folder, known: impl Fn(&str) -> bool) -> Result<BTre
         let kind = Kind::of(&path);
         match folder.open(&path) {
             // A pipe, a socket or a dangling link.
-            Err(fault) if !kind.is_sought() && ["not-found", "unsupported"].contains(&fault.code) => {}
-            // An empty file may be where the shell is about to put the report.
-            Ok(file) if kind == Kind::Other && (file.len() == 0 || is_receipt(&*file)) => {}
+            Err(fault) if !kind.is_sought() && [Code::NotFound, Code::Unsupported].contains(&fault.code) => {}
+            // An empty file may be the target of a shell redirection of the report.
+            Ok(file) if kind == Kind::Other && (file.is_empty() || is_receipt(&*file)) => {}
             opened => drop(files.insert(path, opened?)),
         }
     }

@@ -1,21 +1,21 @@
-//! A model's fingerprint: its names, dtypes, shapes and values, whatever files hold them.
+//! Computes a model's fingerprint from its names, dtypes, shapes and values, independent of file format.
 
 use std::collections::BTreeMap;
 
 use blake3::Hash;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::{Datum, Metadata, Model, Tensor, Value};
 
 use super::transcript::Transcript;
 use super::{Fingerprint, graph};
-use crate::fault::{Fault, Result};
-use crate::measure::Meter;
-use crate::model::{Datum, Metadata, Model, Tensor, Value};
-use crate::names;
 
-/// Hex digits of the hash that tells which tensor changed. No pass rests on it.
+/// Hex digits of the per-tensor hash that identifies which tensor changed. No pass depends on it.
 const MARK_DIGITS: usize = 16;
 
-/// A model that has been read, from which a fingerprint follows at no cost.
+/// A model with its tensors hashed, from which a fingerprint is computed without more reading.
 pub struct Hashed<'m> {
     /// Each with the hash of its values.
     pub tensors: BTreeMap<&'m str, (&'m Tensor, Hash)>,
@@ -24,7 +24,7 @@ pub struct Hashed<'m> {
     metadata: Option<String>,
 }
 
-/// The name that counts for `name` when only the part under `key` does.
+/// The name of `name` relative to `key`, if it is in that part of the model.
 pub fn name_under<'m>(model: &Model, name: &'m str, key: &str) -> Option<&'m str> {
     match key.trim_end_matches('.') {
         _ if model.is_unnamed => Some(""),
@@ -41,7 +41,7 @@ impl<'m> Hashed<'m> {
         let (names, tensors): (Vec<_>, Vec<_>) =
             saved.filter_map(|item| Some((named(&item.name)?, item.tensor()?))).unzip();
         if let Some((name, why)) = names.iter().zip(&tensors).find_map(|(name, it)| Some((name, it.why_unread()?))) {
-            return Err(Fault::error("unread", format!("{name} cannot be read for a fingerprint: {why}.")));
+            return Err(Fault::error(Code::Unread, format!("{name} cannot be read for a fingerprint: {why}.")));
         }
         let hashes = meter.hashes(&tensors)?;
         let mut tensors: BTreeMap<_, _> = names.into_iter().zip(tensors.into_iter().zip(hashes)).collect();
@@ -99,7 +99,7 @@ fn hash_metadata(metadata: &Metadata) -> String {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::Dtype;
+    use samemodel_tensor::model::Dtype;
 
     /// A dtype's name is part of every fingerprint that users hold.
     #[test]

@@ -1,13 +1,13 @@
-//! The hash of an ONNX graph, wherever its weights are stored.
+//! Hashes an ONNX graph, independent of where its weights are stored.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::graph::{Attribute, Dim, Graph, Kind, Node, ValueInfo};
+use samemodel_tensor::model::{Tensor, Value};
 
 use super::transcript::Transcript;
-use crate::fault::Result;
-use crate::measure::Meter;
-use crate::model::graph::{Attribute, Dim, Graph, Kind, Node, ValueInfo};
-use crate::model::{Tensor, Value};
 
 /// The hash of each tensor that is an attribute of a node.
 struct Attributes(HashMap<*const Tensor, blake3::Hash>);

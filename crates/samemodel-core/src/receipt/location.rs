@@ -1,19 +1,14 @@
-//! Paths that still lead to a model when it moves together with its receipt.
+//! Computes relative paths that stay valid when a model moves together with its receipt.
 
 use std::path::{Component, Path, PathBuf};
 
 use itertools::Itertools;
+use samemodel_base::bytes::folder_of;
+use samemodel_base::fault::{Code, Fault, Result};
 
-use crate::fault::{Fault, Result};
-
-/// Whether `location` is in some store, and so the same from everywhere.
+/// Whether `location` is a remote address, and so independent of the working directory.
 pub fn is_address(location: &str) -> bool {
     location.contains("://")
-}
-
-/// The folder of a file, as a path that can be opened.
-pub fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Whether `path` starts at a root or a drive, on any system.
@@ -30,8 +25,8 @@ pub fn within(folder: &str, file: &str) -> String {
     with_slashes(Path::new(file).strip_prefix(folder).unwrap_or(Path::new(file)).components())
 }
 
-/// The way to `folder` from the folder of `receipt`. It keeps the links that the user named, unless `..` would then
-/// lead astray.
+/// The path of `folder` relative to the folder of `receipt`. It keeps the user's symlinks, unless `..` would then
+/// resolve wrongly.
 pub fn from_receipt(receipt: &Path, folder: &str) -> Result<String> {
     if is_address(folder) {
         return Ok(folder.trim_end_matches('/').to_owned());
@@ -43,7 +38,7 @@ pub fn from_receipt(receipt: &Path, folder: &str) -> Result<String> {
     let arrives = |way: &String| !is_absolute(way) && start.join(way).canonicalize().is_ok_and(|it| it == real_goal);
     ways.find(arrives).ok_or_else(|| {
         let message = format!("No relative path leads from {} to {folder}. Save it nearer.", receipt.display());
-        Fault::error("output", message)
+        Fault::error(Code::Output, message)
     })
 }
 
@@ -54,7 +49,7 @@ fn way(start: &Path, goal: &Path) -> String {
     Some(with_slashes(up.chain(goal[shared..].iter().copied()))).filter(|way| !way.is_empty()).unwrap_or(".".into())
 }
 
-/// Without `..`, so that a way never depends on a folder that it only passes.
+/// Removes `..`, so that a path never depends on a folder that it only passes through.
 fn steps(absolute: &Path) -> Vec<Component<'_>> {
     let mut steps = Vec::new();
     for step in absolute.components() {

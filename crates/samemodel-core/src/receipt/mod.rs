@@ -1,6 +1,6 @@
-//! Receipts and fingerprints: the two formats of docs/receipts.md.
+//! Implements receipts and fingerprints, the two formats of docs/receipts.md.
 //!
-//! Users keep both for ever. A change to what is hashed, or to what a field means, is a new version beside this one.
+//! Users keep both indefinitely. Any change to what is hashed, or to what a field means, needs a new format version.
 
 mod evidence;
 pub mod files;
@@ -11,4 +11,4 @@ mod statement;
 mod transcript;
 
 pub use evidence::Evidence;
-pub use statement::{FileRecord, Fingerprint, ModelRecord, Receipt, is_receipt};
+pub use statement::{FileRecord, Fingerprint, ModelRecord, Receipt};

@@ -2,23 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use samemodel_base::bytes::Blob;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats::json;
+use samemodel_formats::receipt::{STATEMENT, version_of};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::files::Kind;
 use super::location;
-use crate::bytes::Blob;
-use crate::fault::{Fault, Result};
-use crate::formats::json;
 
-const STATEMENT: &str = "https://in-toto.io/Statement/v1";
-const ANY_VERSION: &str = "urn:samemodel:receipt:";
 const THIS_VERSION: &str = "urn:samemodel:receipt:v1";
 /// From the strongest to the weakest.
 const PASSES: [&str; 3] = ["identical", "equivalent", "close"];
 const FAILING_COUNTS: [&str; 4] = ["different", "missing", "extra", "unread"];
 
-/// The statement's predicate. Words are plain strings, so that those of a later release can be read.
+/// The statement's predicate. Enum-like values are plain strings, so that those of a later release can be read.
 #[derive(Serialize, Deserialize)]
 pub struct Receipt {
     pub tool: Value,
@@ -26,7 +25,7 @@ pub struct Receipt {
     pub verdict: String,
     pub passed: bool,
     pub counts: Value,
-    /// By severity, then by code. Their messages may hold paths and values, and are left out.
+    /// Counts by severity, then by code. Messages may hold paths and values, and are left out.
     pub findings: BTreeMap<String, BTreeMap<String, u64>>,
     pub options: Value,
     pub timings: Value,
@@ -37,7 +36,7 @@ pub struct Receipt {
 pub struct ModelRecord {
     pub role: String,
     pub format: String,
-    /// What the files' paths start from: relative to the receipt, or an address. `None` for a model without files.
+    /// The base of the files' paths: relative to the receipt, or an address. `None` for a model without files.
     pub folder: Option<String>,
     /// The file that the user named. Without it, the whole folder is covered.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,7 +59,7 @@ pub struct ModelRecord {
 pub struct FileRecord {
     pub path: String,
     pub kind: Kind,
-    /// The fingerprint stands for what it holds.
+    /// The fingerprint covers its content.
     pub read: bool,
     pub bytes: u64,
     pub sha256: String,
@@ -90,7 +89,7 @@ impl ModelRecord {
         Some(self.file.as_ref().map_or_else(|| folder.clone(), |file| location::join(folder, file)))
     }
 
-    /// The first path that a receipt must not hold: only `folder` may lead upward.
+    /// The first path that is not allowed in a receipt: only `folder` may point outside its base.
     fn stray_path(&self) -> Option<&String> {
         let leads_out = |path: &&String| location::is_absolute(path) || path.split(['/', '\\']).any(|it| it == "..");
         let mut paths = self.files.iter().map(|file| &file.path).chain(&self.file).chain(&self.part);
@@ -109,17 +108,6 @@ impl ModelRecord {
         };
         self.files.iter().map(|file| artifact(&location::join(folder, &file.path), "sha256", &file.sha256)).collect()
     }
-}
-
-/// Whether `file` is a receipt of any version.
-pub fn is_receipt(file: &dyn Blob) -> bool {
-    // A file that may be large is read only if it starts as JSON does, in any encoding.
-    file.read_array(0).is_ok_and(|start: [u8; 8]| start.contains(&b'{'))
-        && json::read(file).is_ok_and(|statement| version_of(&statement).is_some())
-}
-
-fn version_of(statement: &Value) -> Option<&str> {
-    statement["predicateType"].as_str().filter(|name| statement["_type"] == STATEMENT && name.starts_with(ANY_VERSION))
 }
 
 impl Receipt {
@@ -148,9 +136,9 @@ impl Receipt {
     }
 
     pub fn read(file: &dyn Blob) -> Result<Self> {
-        let refusal = |why: &str| Fault::error("bad-receipt", format!("{} {why}", file.name()));
+        let refusal = |why: &str| Fault::error(Code::BadReceipt, format!("{} {why}", file.name()));
         let mut statement = json::read(file).map_err(|fault| match fault.code {
-            "bad-json" | "encoding" | "limit" => {
+            Code::BadJson | Code::Encoding | Code::Limit => {
                 refusal(&format!("is not a whole receipt. Name the file that --receipt wrote first. {}", fault.message))
             }
             _ => fault,
@@ -167,12 +155,12 @@ impl Receipt {
         }
         if let Some(what) = receipt.contradiction(&statement["subject"]) {
             let message = format!("{} contradicts itself: {what}. It was edited; run the check again.", file.name());
-            return Err(Fault::broken("edited-receipt", message));
+            return Err(Fault::broken(Code::EditedReceipt, message));
         }
         Ok(receipt)
     }
 
-    /// Catches a careless edit. Only a signature catches a careful one.
+    /// Detects accidental edits. Only a signature detects deliberate ones.
     fn contradiction(&self, subject: &Value) -> Option<&'static str> {
         let rank = |verdict: &str| PASSES.iter().position(|pass| *pass == verdict);
         let is_pass = if self.command == "check" { self.verdict == "sound" } else { rank(&self.verdict).is_some() };

@@ -1,8 +1,7 @@
-//! Numbers, texts and lists as bytes to hash, such that no two inputs give the same bytes.
+//! Encodes numbers, strings and lists for hashing, such that no two inputs give the same bytes.
 
 use blake3::{Hash, Hasher};
-
-use crate::model::{Number, Plain, Tensor};
+use samemodel_tensor::model::{Number, Plain, Tensor};
 
 #[derive(Default)]
 pub struct Transcript(Hasher);

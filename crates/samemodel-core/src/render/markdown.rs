@@ -1,11 +1,11 @@
-//! The report as a comment for a pull request.
+//! Renders the report as Markdown for a pull request comment.
 
 use std::fmt::{self, Display};
 
 use super::{escaped, text};
 use crate::report::Report;
 
-/// Keeps a comment far below the size at which a forge refuses it.
+/// Keeps a comment far below the size limit of code hosting sites.
 const FINDINGS_SHOWN: usize = 30;
 const INPUTS_SHOWN: usize = 24;
 
@@ -37,6 +37,9 @@ impl Display for Markdown<'_> {
         };
         writeln!(out, "### {heading}\n\n{} found: **{verdict}**.", code(&format!("samemodel {command}")))?;
         writeln!(out, "{}", text::tally(counts))?;
+        if let Some(scope) = super::scope(&self.0.scope) {
+            writeln!(out, "- {}", code(&scope))?;
+        }
         for input in inputs.iter().take(INPUTS_SHOWN) {
             let commit = input.commit.as_deref().map(|commit| format!(" at {}", code(commit))).unwrap_or_default();
             let tensors = input.amount();

@@ -1,4 +1,4 @@
-//! One report as text, JSON, HTML or Markdown.
+//! Renders a report as text, JSON, HTML or Markdown.
 
 mod html;
 mod markdown;
@@ -10,13 +10,33 @@ use std::borrow::Cow;
 
 pub use text::TextOptions;
 
-use crate::report::Report;
+use itertools::Itertools;
+
+use crate::report::{Proof, Report, Scope};
 
 impl Report {
     /// The report as one JSON object.
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a report holds only strings, numbers and lists")
     }
+}
+
+/// What a pass proves, what it does not, and on which terms. It may hold the user's patterns.
+fn scope(Scope { proved, options }: &Scope) -> Option<String> {
+    let name = |proof: &Proof| match proof {
+        Proof::Weights => "weights",
+        Proof::Settings => "settings",
+        Proof::TrainingState => "training state",
+        Proof::Outputs => "outputs",
+        Proof::Files => "files",
+    };
+    let others = [Proof::Weights, Proof::Settings, Proof::Outputs].into_iter().filter(|it| !proved.contains(it));
+    let others = others.filter(|_| !proved.contains(&Proof::Files)).map(|it| name(&it)).join(", ");
+    let parts =
+        [("Proved", proved.iter().map(name).join(", ")), ("Not checked", others), ("In force", options.join(", "))];
+    let mut parts =
+        parts.into_iter().filter(|(_, text)| !text.is_empty()).map(|(label, text)| format!("{label}: {text}"));
+    (!proved.is_empty()).then(|| parts.join(" · "))
 }
 
 /// Makes visible whatever could move a cursor, change a colour or reverse the direction of text.

@@ -1,9 +1,9 @@
-//! The type and the signal-to-noise ratio of each quantised tensor, as lines of text.
+//! Renders the type and signal-to-noise ratio of each quantised tensor as text.
 
 use itertools::{Itertools, MinMaxResult};
+use samemodel_base::names::{self, FOLD_FROM};
 
 use super::escaped;
-use crate::names::{self, FOLD_FROM};
 use crate::report::{Entry, Quantized};
 
 /// Lines shown unless `all` are wanted.
@@ -27,7 +27,7 @@ pub fn render(entries: &[Entry], all: bool) -> String {
     format!("{:<10} {:<16} tensor\n{}", "type", "signal to noise", lines.concat())
 }
 
-/// An ONNX exporter makes up names such as `onnx::MatMul_787`, which say less than the source's.
+/// An ONNX exporter generates names such as `onnx::MatMul_787`, which are less informative than the source's.
 fn telling_name(entry: &Entry) -> &str {
     entry.source.as_deref().filter(|_| !entry.name().contains('.')).unwrap_or(entry.name())
 }

@@ -1,15 +1,16 @@
-//! The report for a terminal: what was read, what was found, and the verdict last.
+//! Renders the report for a terminal: the inputs, the findings, then the verdict.
 
 use std::fmt::{self, Display, Write};
 
 use anstyle::{AnsiColor, Style};
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::names::{self, counted};
 
 use super::{escaped, size, tree};
-use crate::names::{self, counted};
 use crate::report::{Counts, Finding, Input, Report, Severity, Verdict};
 
-/// Findings shown for one code; a proposal's rules are all worth reading, within reason.
+/// How many findings are shown for one code. Proposed rules have a higher limit.
 const SHOWN: usize = 8;
 const RULES_SHOWN: usize = 24;
 
@@ -82,7 +83,7 @@ impl Text<'_> {
         let mut text = String::new();
         let groups = self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity));
         for group in groups.filter(|group| !group[0].is_closing_advice()) {
-            let most = if group[0].code == "proposed-rule" { RULES_SHOWN } else { SHOWN };
+            let most = if group[0].code == Code::ProposedRule { RULES_SHOWN } else { SHOWN };
             let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
             for finding @ Finding { severity, .. } in &group[..shown] {
                 let style = match severity {
@@ -130,7 +131,8 @@ impl Text<'_> {
             _ => AnsiColor::Yellow,
         };
         let gated = if !passed && verdict.is_pass() { ", but not passed" } else { "" };
-        format!("{}{}: {meaning}{gated}\n", tally(counts), self.paint(color.on_default().bold(), verdict))
+        let scope = super::scope(&self.report.scope).map(|scope| format!("{}\n", escaped(&scope))).unwrap_or_default();
+        format!("{}{scope}{}: {meaning}{gated}\n", tally(counts), self.paint(color.on_default().bold(), verdict))
     }
 }
 

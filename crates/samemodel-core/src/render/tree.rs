@@ -1,16 +1,16 @@
-//! The contents of a model as a tree, with repeated layers folded.
+//! Renders the contents of a model as a tree, with repeated layers collapsed.
 
 use itertools::Itertools;
+use samemodel_base::names::{self, FOLD_FROM, figure};
 
 use super::{escaped, size};
-use crate::names::{self, FOLD_FROM, figure};
 use crate::report::{Content, ValueStats};
 
 const MOST_LINES: usize = 200;
 const MOST_DEPTH: usize = 32;
 const WIDEST_NAME: usize = 60;
 
-/// Like contents under one folded name, split at its dots.
+/// Similar entries under one collapsed name, split at its dots.
 struct Row {
     path: Vec<String>,
     description: String,
@@ -73,7 +73,7 @@ fn row(group: &[&Content]) -> Row {
     Row { path: path.collect(), description: facts.join("  ") }
 }
 
-/// The tensors of a group have one shape, so they weigh the same.
+/// The tensors of a group have one shape, so their statistics get equal weight.
 fn statistics(group: &[&ValueStats]) -> Vec<String> {
     let over = |get: fn(&ValueStats) -> Option<f64>| group.iter().filter_map(move |stats| get(stats));
     let mean_of = |get| Some(over(get).sum::<f64>() / over(get).count() as f64).filter(|mean| mean.is_finite());

@@ -1,5 +1,7 @@
-//! What became of each tensor or plain value.
+//! Defines the report's entry for each tensor or plain value.
 
+use samemodel_base::fault::Code;
+use samemodel_tensor::model::Step;
 use serde::{Deserialize, Serialize};
 
 /// The outcome for one entry.
@@ -25,40 +27,43 @@ pub enum Status {
     Unread,
 }
 
-/// A step between a source tensor and its export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Step {
-    /// A wrapper or leading prefix was added or removed.
-    Prefix,
-    /// A rule or a known spelling changed the name.
-    Rename,
-    /// One name of a tied pair was dropped.
-    Tie,
-    /// The dtype changed.
-    Cast,
-    /// A rule transposed it.
-    Transpose,
-    /// It is one part of the source tensor.
-    Split,
-    /// It joins several source tensors.
-    Concat,
-    /// Rows were put in the order that the format calls for.
-    Permute,
-    /// The constant that the format calls for was added.
-    Offset,
-    /// A normalisation was folded in.
-    Fold,
-    /// A LoRA adapter was merged in.
-    Adapter,
-    /// It was decoded from a quantised or sparse encoding.
-    Dequantize,
-    /// It is worked out from the other side's config.
-    Derive,
+impl Status {
+    /// The finding code for an entry that failed with no known cause.
+    pub(crate) fn code(self) -> Code {
+        match self {
+            Self::Missing => Code::Missing,
+            Self::Extra => Code::Extra,
+            Self::Unread => Code::Unread,
+            _ => Code::Different,
+        }
+    }
 }
 
-/// What happened to a tensor that differs, most telling first.
+impl Cause {
+    pub(crate) fn code(self) -> Code {
+        match self {
+            Self::Swapped => Code::Swapped,
+            Self::Transposed => Code::Transposed,
+            Self::Reordered => Code::Reordered,
+            Self::Reshaped => Code::Reshaped,
+            Self::Padded => Code::Padded,
+            Self::Cropped => Code::Cropped,
+            Self::Zeroed => Code::Zeroed,
+            Self::Overflow => Code::Overflow,
+            Self::NonFinite => Code::NonFinite,
+            Self::Scaled => Code::Scaled,
+            Self::Shifted => Code::Shifted,
+            Self::Unrelated => Code::Unrelated,
+            Self::FewElements => Code::FewElements,
+            Self::RoundedTowardZero => Code::RoundedTowardZero,
+            Self::Rounded => Code::Rounded,
+            Self::Quantized => Code::Quantized,
+            Self::Drift => Code::Drift,
+        }
+    }
+}
+
+/// Why a tensor differs, the most informative first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -99,7 +104,7 @@ pub enum Cause {
     Drift,
 }
 
-/// Error figures of one tensor. A figure that is not finite is `None`.
+/// Error statistics of one tensor. A value that is not finite is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
@@ -158,7 +163,7 @@ pub struct Entry {
     /// The flag or smallest tolerance under which it would pass, for display.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<String>,
-    /// What it is, when two training checkpoints are compared.
+    /// The kind of state, when two training checkpoints are compared.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<super::StateKind>,
 }

@@ -1,9 +1,9 @@
-//! Errors, warnings and notes in plain words.
+//! Defines findings: errors, warnings and notes.
 
+use samemodel_base::fault::{Blame, Code, Fault};
 use serde::{Deserialize, Serialize};
 
 use super::Verdict;
-use crate::fault::{Blame, Fault};
 
 /// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,55 +22,55 @@ pub enum Severity {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// A stable identifier, such as `missing` or a cause.
-    pub code: String,
+    /// What it is about.
+    pub code: Code,
     /// How much it matters.
     pub severity: Severity,
     /// What was found, where, and what to do next. Holds text from the model unescaped.
     pub message: String,
-    /// The verdict that this finding forces, which every error has.
+    /// The verdict that this finding forces. Every error has one.
     #[serde(skip)]
     pub(crate) verdict: Option<Verdict>,
 }
 
 impl Finding {
-    fn new(code: &str, severity: Severity, verdict: Option<Verdict>, message: String) -> Self {
-        Self { code: code.to_owned(), severity, message, verdict }
+    fn new(code: Code, severity: Severity, verdict: Option<Verdict>, message: String) -> Self {
+        Self { code, severity, message, verdict }
     }
 
     /// "Safe to merge" or "do not merge", which is shown last.
     pub(crate) fn is_closing_advice(&self) -> bool {
-        self.code == "merge"
+        self.code == Code::Merge
     }
 
-    /// Only a quoted log has several lines. Elsewhere a line break comes from the model, and is shown escaped.
+    /// Only a quoted log has several lines. Any other line break comes from the model, and is shown escaped.
     pub(crate) fn lines(&self) -> impl Iterator<Item = &str> {
-        let quotes_a_log = matches!(self.code.as_str(), "command-failed" | "timeout");
+        let quotes_a_log = matches!(self.code, Code::CommandFailed | Code::Timeout);
         self.message.split(move |it| quotes_a_log && it == '\n')
     }
 
-    pub(crate) fn different(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn different(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Error, Some(Verdict::Different), message.into())
     }
 
-    pub(crate) fn broken(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn broken(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Error, Some(Verdict::Broken), message.into())
     }
 
-    pub(crate) fn error(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn error(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Error, Some(Verdict::Error), message.into())
     }
 
     /// A difference that the user allowed, in something that has no entry.
-    pub(crate) fn close(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn close(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Note, Some(Verdict::Close), message.into())
     }
 
-    pub(crate) fn warning(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn warning(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Warning, None, message.into())
     }
 
-    pub(crate) fn note(code: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn note(code: Code, message: impl Into<String>) -> Self {
         Self::new(code, Severity::Note, None, message.into())
     }
 }

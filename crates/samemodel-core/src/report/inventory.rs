@@ -1,8 +1,7 @@
-//! What a report says of a model by itself.
+//! Defines the report's description of each input model and its contents.
 
+use samemodel_base::names::counted;
 use serde::{Deserialize, Serialize};
-
-use crate::names::counted;
 
 /// One model that was read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,12 +60,12 @@ pub struct Content {
     /// Why a tensor cannot be decoded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unread: Option<String>,
-    /// Figures on a tensor's values, when asked for.
+    /// Statistics of a tensor's values, if requested.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<ValueStats>,
 }
 
-/// Figures on one tensor's values. The first four cover its finite values.
+/// Statistics of one tensor's values. The first four cover its finite values.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct ValueStats {

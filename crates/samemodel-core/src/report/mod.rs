@@ -3,16 +3,19 @@
 mod entry;
 mod finding;
 mod inventory;
+mod scope;
 mod state;
 
+use samemodel_base::fault::Code;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
-pub use entry::{Cause, Entry, Quantized, Stats, Status, Step};
+pub use entry::{Cause, Entry, Quantized, Stats, Status};
 pub use finding::{Finding, Severity, stored_findings};
 pub use inventory::{Content, Input, ValueStats};
+pub use samemodel_tensor::model::Step;
+pub use scope::{Proof, Scope};
 pub use state::StateKind;
-
-use crate::parts::Record;
 
 /// The answer to a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +39,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// Where several verdicts apply, the highest rank stands.
+    /// If several verdicts apply, the highest rank wins.
     fn rank(self) -> u8 {
         self as u8
     }
@@ -54,7 +57,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Lets through only what both do.
+    /// A gate that passes only what both gates pass.
     pub fn and(self, other: Self) -> Self {
         let require = self.require.into_iter().chain(other.require).min_by_key(|verdict| verdict.rank());
         Self { strict: self.strict || other.strict, require }
@@ -113,6 +116,9 @@ pub struct Report {
     pub verdict: Verdict,
     /// Whether the verdict is a pass that also meets `strict` and `require`.
     pub passed: bool,
+    /// What a pass proves.
+    #[serde(skip_serializing_if = "Scope::is_empty")]
+    pub scope: Scope,
     /// The entries by status.
     pub counts: Counts,
     /// The part of `counts` that has no entries.
@@ -133,18 +139,34 @@ pub struct Report {
     /// The name and version of the engine that `parity` used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
-    /// After a mismatch of two ONNX models: the error at each node, in graph order. `export` is the node, and
-    /// `source` the reference's value that it was held against. These count for nothing in the verdict.
+    /// After a mismatch of two ONNX models: the error at each node, in graph order. `export` is the node, and `source`
+    /// the reference's value that it was compared with. These do not affect the verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<Entry>,
     /// Marks the report of one part of a comparison, and holds what `merge` needs.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) part: Option<Box<Record>>,
+    pub(crate) part: Option<PartRecord>,
+}
+
+/// JSON that only `merge` reads.
+#[derive(Clone, Debug, Serialize)]
+pub struct PartRecord(Box<RawValue>);
+
+impl PartRecord {
+    pub fn of(record: &impl Serialize) -> Self {
+        Self(serde_json::value::to_raw_value(record).expect("a record holds only strings, numbers and lists"))
+    }
+}
+
+impl PartialEq for PartRecord {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
 }
 
 impl Report {
     /// A report with the verdict `error`, for a failure outside the library such as a wrong call.
-    pub fn failure(command: &str, code: &str, message: &str) -> Self {
+    pub fn failure(command: &str, code: Code, message: &str) -> Self {
         let mut report = Self::open(command);
         report.findings.push(Finding::error(code, message));
         report
@@ -166,6 +188,7 @@ impl Report {
             command: command.to_owned(),
             verdict: Verdict::Error,
             passed: false,
+            scope: Scope::default(),
             counts: Counts::default(),
             unlisted: Counts::default(),
             inputs: Vec::new(),
@@ -179,12 +202,17 @@ impl Report {
         }
     }
 
+    /// Records proofs, which are kept only if the report passes.
+    pub(crate) fn proves(&mut self, proofs: impl IntoIterator<Item = Proof>) {
+        self.scope.proved.extend(proofs);
+    }
+
     /// Counts rows that are too many to list. At least one of their status must have an entry, for the verdict.
     pub(crate) fn count_unlisted(&mut self, status: Status, count: u64) {
         self.unlisted.add(status, count);
     }
 
-    /// The only place where a verdict is reached: the worst that any entry or finding calls for, or `best`.
+    /// The only place where a verdict is decided: the worst that any entry or finding implies, or else `best`.
     pub(crate) fn conclude(mut self, best: Verdict, gate: Gate) -> Self {
         self.counts = Counts { tensors: self.counts.tensors, elements: self.counts.elements, ..self.unlisted.clone() };
         self.entries.iter().for_each(|entry| self.counts.add(entry.status, 1));
@@ -201,6 +229,9 @@ impl Report {
         if self.passed {
             self.apply(gate);
         }
+        if !self.passed {
+            self.scope = Scope::default();
+        }
         self.findings.sort_by_key(|finding| finding.severity);
         self
     }
@@ -208,11 +239,11 @@ impl Report {
     fn apply(&mut self, gate: Gate) {
         if gate.strict && self.findings.iter().any(|finding| finding.severity == Severity::Warning) {
             self.passed = false;
-            self.findings.push(Finding::note("strict", "Not passed: --strict allows no warning."));
+            self.findings.push(Finding::note(Code::Strict, "Not passed: --strict allows no warning."));
         }
         if let Some(required) = gate.require.filter(|required| self.verdict.rank() > required.rank()) {
             self.passed = false;
-            self.findings.push(Finding::note("require", format!("Not passed: --require asks for {required}.")));
+            self.findings.push(Finding::note(Code::Require, format!("Not passed: --require asks for {required}.")));
         }
     }
 }
@@ -227,4 +258,4 @@ macro_rules! display_as_json_name {
         }
     )*};
 }
-display_as_json_name!(Verdict, Status, Step, Cause, Severity);
+display_as_json_name!(Verdict, Status, Cause, Severity);

@@ -2,28 +2,30 @@
 //!
 //! Engines get bytes that the first stage has read, never a path, so a model cannot make them open a file.
 
+#[cfg(feature = "embedded")]
 mod embedded;
 mod onnx_runtime;
 mod program;
 pub mod seeded;
 pub mod values;
 
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::model::Tensor;
+
 pub use onnx_runtime::prefer_onnx_runtime;
 pub use program::Program;
 
-use crate::fault::{Fault, Result};
-use crate::model::Tensor;
-use embedded::Embedded;
 use onnx_runtime::OnnxRuntime;
 
 const INSTALL_ADVICE: &str = "Install ONNX Runtime with `pip install onnxruntime` in the active Python environment, \
                               or set ORT_DYLIB_PATH to its library.";
 
 /// What runs an ONNX model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Engine {
     /// ONNX Runtime, loaded from `ORT_DYLIB_PATH`, the active Python environment or the system.
+    #[value(name = "onnxruntime")]
     OnnxRuntime,
     /// The pure-Rust engine that is built in. It refuses a model that it cannot compute faithfully.
     Embedded,
@@ -62,11 +64,18 @@ pub trait Session {
 /// Without a choice, ONNX Runtime if it is installed and the embedded engine if not.
 pub fn start(choice: Option<Engine>) -> Result<&'static dyn Runtime> {
     if choice == Some(Engine::Embedded) {
-        return Ok(&Embedded);
+        return embedded();
     }
     match OnnxRuntime::shared()? {
         Some(runtime) => Ok(runtime),
-        None if choice.is_none() => Ok(&Embedded),
-        None => Err(Fault::error("no-engine", format!("ONNX Runtime was not found. {INSTALL_ADVICE}"))),
+        None if choice.is_none() => embedded(),
+        None => Err(Fault::error(Code::NoEngine, format!("ONNX Runtime was not found. {INSTALL_ADVICE}"))),
     }
+}
+
+fn embedded() -> Result<&'static dyn Runtime> {
+    #[cfg(feature = "embedded")]
+    return Ok(&embedded::Embedded);
+    #[cfg(not(feature = "embedded"))]
+    Err(Fault::error(Code::NoEngine, format!("This build lacks the Cargo feature `embedded`. {INSTALL_ADVICE}")))
 }

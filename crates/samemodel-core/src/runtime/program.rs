@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-
-use crate::bytes::Bytes;
-use crate::fault::{Fault, Result};
-use crate::limits;
-use crate::model::graph::{Dim, Graph, Kind, ValueInfo};
-use crate::model::{Dtype, Model, Tensor};
+use samemodel_base::bytes::Bytes;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
+use samemodel_tensor::model::Model;
+use samemodel_tensor::model::graph::{Graph, ValueInfo};
 
 pub struct Program {
     pub graph: Arc<Graph>,
@@ -49,7 +48,7 @@ impl Program {
 
     /// The error for inputs or outputs that are not this graph's.
     pub fn misfit(&self, what: impl std::fmt::Display) -> Fault {
-        Fault::error("misfit", format!("{what}. {}", self.signature()))
+        Fault::error(Code::Misfit, format!("{what}. {}", self.signature()))
     }
 
     pub(super) fn read(&self) -> Result<Vec<u8>> {
@@ -60,22 +59,5 @@ impl Program {
     pub(super) fn read_side_files(&self) -> Result<Vec<(&str, Vec<u8>)>> {
         let read = |file: &Bytes| file.read_vec(0, file.len(), limits::SIDE_FILE_BYTES);
         self.graph.side_files.iter().zip(&self.side_files).map(|(name, file)| Ok((&**name, read(file)?))).collect()
-    }
-}
-
-impl ValueInfo {
-    pub fn declared_dtype(&self) -> Option<Dtype> {
-        if let Kind::Tensor { dtype, .. } = self.kind { dtype } else { None }
-    }
-
-    pub fn declared_shape(&self) -> Option<&[Dim]> {
-        if let Kind::Tensor { shape, .. } = &self.kind { shape.as_deref() } else { None }
-    }
-
-    /// Whether the tensor has the declared dtype, rank and fixed sizes.
-    pub fn admits(&self, tensor: &Tensor) -> bool {
-        let fits = |(dim, size): (&Dim, &u64)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
-        let has_shape = |dims: &[Dim]| dims.len() == tensor.shape().len() && dims.iter().zip(tensor.shape()).all(fits);
-        self.declared_dtype() == Some(tensor.dtype) && self.declared_shape().is_none_or(has_shape)
     }
 }

@@ -1,9 +1,9 @@
 //! Whole tensors in memory, as engines take and give them.
 
-use crate::bytes::Memory;
-use crate::fault::Result;
-use crate::limits;
-use crate::model::{Dtype, Region, Tensor};
+use samemodel_base::bytes::Memory;
+use samemodel_base::fault::Result;
+use samemodel_base::limits;
+use samemodel_tensor::model::{Dtype, Region, Tensor};
 
 pub fn tensor(dtype: Dtype, shape: &[u64], bytes: Vec<u8>) -> Result<Tensor> {
     Tensor::contiguous("a value", dtype, shape.into(), Memory::blob("an engine's memory", bytes), 0)

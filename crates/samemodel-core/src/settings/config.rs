@@ -1,25 +1,66 @@
-//! config.json, with the moves between versions of transformers undone.
+//! Normalises config.json across versions of transformers.
 
+use samemodel_base::fault::Result;
 use serde_json::Value;
 
 use super::document::Document;
 use super::package::Package;
+use super::tables::TYPES;
 use super::value::{self, Fields};
 use super::{defaults, rope};
-use crate::fault::Result;
 
-/// More labels than this are compared as a count, so that a file cannot ask for endless memory.
+/// More labels than this are compared as a count, so that a file cannot cause unbounded allocation.
 const MOST_LABELS: u64 = 100_000;
 
 pub fn read(package: &Package) -> Result<Option<Document>> {
-    Ok(package.object("config.json")?.map(|mut fields| {
-        normalise(&mut fields);
-        Document::new("config.json", fields, defaults::unset)
-    }))
+    Ok(package.object("config.json")?.map(document))
+}
+
+pub fn document(mut fields: Fields) -> Document {
+    // Only transformers is known to read an older key as a newer one.
+    match (fields.contains_key("model_type"), has_own_code(&fields)) {
+        (true, false) => normalise(&mut fields),
+        (true, true) => value::rename(&mut fields, "torch_dtype", "dtype"),
+        (false, _) => {}
+    }
+    Document::new("config.json", fields, defaults::unset)
+}
+
+pub fn has_own_code(config: &Fields) -> bool {
+    let classes = config.get("auto_map").and_then(Value::as_object);
+    classes.is_some_and(|classes| classes.keys().any(|auto| auto == "AutoConfig" || auto.starts_with("AutoModel")))
+}
+
+/// Removes what does not describe the model: the dtypes, which are judged with the weights, the name of the weights
+/// file, and a source class that transformers no longer has.
+pub fn without_non_model_keys([source, export]: [Option<Document>; 2]) -> [Option<Document>; 2] {
+    [source.map(|it| model_keys_of(it, true)), export.map(|it| model_keys_of(it, false))]
+}
+
+fn model_keys_of(mut document: Document, is_source: bool) -> Document {
+    fn remove_dtypes(fields: &mut Fields) {
+        fields.retain(|key, _| key != "dtype" && key != "transformers_weights");
+        let nested = fields.iter_mut().filter(|(key, _)| *key != "quantization_config");
+        nested.filter_map(|(_, nested)| nested.as_object_mut()).for_each(remove_dtypes);
+    }
+    let fields = &mut document.fields;
+    let row = fields.get("model_type").and_then(|name| TYPES.row(name.as_str()?));
+    if row.is_some() || has_own_code(fields) {
+        remove_dtypes(fields);
+    }
+    let class = fields.get("architectures").and_then(|names| names[0].as_str());
+    if is_source
+        && !has_own_code(fields)
+        && row.zip(class).is_some_and(|(row, class)| row.classes.iter().all(|known| known != class))
+    {
+        fields.shift_remove("architectures");
+    }
+    document
 }
 
 fn normalise(config: &mut Fields) {
     value::rename(config, "torch_dtype", "dtype");
+    drop_defaulted(config);
     rope::gather(config);
     normalise_token_ids(config);
     normalise_labels(config);
@@ -27,7 +68,7 @@ fn normalise(config: &mut Fields) {
         config.insert("sliding_window".into(), Value::Null);
     }
     restore_tie_flag(config);
-    // For these, null asks for the usual value to be worked out.
+    // For these keys, null means that the default is computed.
     config.retain(|key, value| {
         !(value.is_null() && matches!(key.as_str(), "head_dim" | "dtype" | "layer_types" | "architectures"))
     });
@@ -36,7 +77,7 @@ fn normalise(config: &mut Fields) {
         if let Value::Object(nested) = nested
             && (key.ends_with("_config") || nested.contains_key("model_type"))
         {
-            // A nested part once repeated the type of the whole, and loaders never read that.
+            // Nested configs used to repeat the outer `model_type`, which loaders never read.
             if key.ends_with("_config") && nested.get("model_type") == model_type.as_ref() {
                 nested.shift_remove("model_type");
             }
@@ -60,12 +101,12 @@ fn restore_tie_flag(config: &mut Fields) {
     }
 }
 
-/// Whether this is mT5, whose published models all have a head of their own.
+/// Whether this is mT5, whose published models all have an untied head.
 pub fn never_ties(config: &Fields) -> bool {
     config.get("model_type").is_some_and(|name| name == "mt5")
 }
 
-/// Stop tokens are a set, and one alone may stand in a list or not.
+/// Stop tokens are a set, and a single one may be written with or without a list.
 pub fn normalise_token_ids(fields: &mut Fields) {
     value::sort_set(fields, "eos_token_id");
     if let Some(ids) = fields.get_mut("eos_token_id")
@@ -75,7 +116,7 @@ pub fn normalise_token_ids(fields: &mut Fields) {
     }
 }
 
-/// Spells `num_labels` out as the labels that it stands for, and makes the ids of `label2id` numbers.
+/// Expands `num_labels` into the labels that it implies, and converts the ids of `label2id` to numbers.
 fn normalise_labels(config: &mut Fields) {
     config.retain(|key, value| !(value.is_null() && matches!(key.as_str(), "id2label" | "label2id")));
     if let Some(count) = config.get("num_labels").and_then(Value::as_u64).filter(|count| *count <= MOST_LABELS) {
@@ -95,5 +136,12 @@ fn normalise_labels(config: &mut Fields) {
                 *id = number.into();
             }
         }
+    }
+}
+
+/// diffusers drops what a file says of the keys that it lists as `_use_default_values`.
+pub fn drop_defaulted(config: &mut Fields) {
+    if let Some(Value::Array(keys)) = config.shift_remove("_use_default_values") {
+        config.retain(|key, _| keys.iter().all(|it| it != key));
     }
 }

@@ -1,9 +1,9 @@
-//! What transformers or diffusers assumes for a key that config.json leaves out.
+//! Supplies the defaults of transformers and diffusers for keys that config.json omits.
 
 use serde_json::{Value, json};
 
 use super::document::Unset;
-use super::table::{DIFFUSERS, LIBRARIES, MODELS, Row};
+use super::tables::{DIFFUSERS, LIBRARIES, MODELS, Row, TYPES};
 use super::value::{self, Fields};
 use super::{config, generation};
 
@@ -11,18 +11,44 @@ use super::{config, generation};
 const ONCE_FLAT: [&str; 2] = ["text_config", "backbone_config"];
 /// The keys that stayed at the top.
 const OF_THE_WHOLE: [&str; 5] = ["model_type", "architectures", "id2label", "label2id", "is_encoder_decoder"];
-/// No list of layers or stages is worked out beyond this, so that a file cannot ask for endless memory.
+/// Limits computed lists of layers or stages, so that a file cannot cause unbounded allocation.
 const MOST_LAYERS: u64 = 10_000;
 
 pub fn unset(config: &Fields, path: &[&str]) -> Unset {
     if let Some(class) = config.get("_class_name").and_then(Value::as_str) {
-        return Unset::from_row(DIFFUSERS.row(class), path);
+        let row = DIFFUSERS.row(class).filter(|_| path.first() != Some(&"quantization_config"));
+        return Unset::from_closed_row(row, path);
     }
     match path {
+        _ if !config.contains_key("model_type") => Unset::Counts,
         // The generation settings are compared on their own.
         [key] if generation::is_option(key) => Unset::Harmless,
-        _ => Level::new(config, None).unset(path),
+        // A model type's defaults do not apply to a class defined by custom code.
+        _ if config::has_own_code(config) => match for_any_type(path) {
+            Unset::Is(_) if matches!(path, ["tie_word_embeddings"]) => Unset::Counts,
+            found => found.or_else(|| Unset::Counts),
+        },
+        _ => Level::new(config, None)
+            .unset(path)
+            .or_else(|| if is_never_read(config, path) { Unset::Harmless } else { Unset::Unknown }),
     }
+}
+
+/// Whether no code of transformers mentions the key, for this type or for those nested in it on the way.
+fn is_never_read(config: &Fields, path: &[&str]) -> bool {
+    let (mut level, mut types) = (Level::new(config, None), vec![Some("*"), config["model_type"].as_str()]);
+    for key in path {
+        let usual = level.default(key).and_then(|usual| usual.get("model_type"));
+        let nested = level.fields.get(*key).and_then(Value::as_object);
+        let Some((nested, name)) = nested.and_then(|nested| Some((nested, nested.get("model_type").or(usual)?))) else {
+            let is_unread =
+                |name: &Option<&str>| TYPES.row((*name)?).map(|row| row.reads.iter().all(|read| read != key));
+            return types.iter().all(|name| is_unread(name) == Some(true));
+        };
+        types.push(name.as_str());
+        level = Level::new(nested, usual);
+    }
+    false
 }
 
 /// The whole config, or one nested in it.
@@ -38,7 +64,7 @@ impl<'a> Level<'a> {
 
     fn unset(&self, path: &[&str]) -> Unset {
         if let ["label2id", ..] = path {
-            // It only mirrors `id2label`, so a file may do without all of it.
+            // It only mirrors `id2label`, so a file may omit it entirely.
             return if self.fields.get("label2id").is_none_or(value::is_blank) {
                 Unset::Harmless
             } else {
@@ -50,10 +76,6 @@ impl<'a> Level<'a> {
             .or_else(|| self.by_type(path))
             .or_else(|| self.moved_down(path))
             .or_else(|| for_any_type(path))
-            .or_else(|| match path {
-                [key, ..] if self.row.is_none() && MODELS.is_common(key) => Unset::Matters,
-                _ => Unset::Unknown,
-            })
     }
 
     fn default(&self, key: &str) -> Option<&'static Value> {
@@ -103,7 +125,7 @@ impl<'a> Level<'a> {
         nested.filter(|_| !is_optional(path)).cloned().map_or(Unset::Unknown, Unset::Is)
     }
 
-    /// The defaults that follow from other keys by a formula known here.
+    /// The defaults that are computed from other keys by a known formula.
     fn worked_out(&self, path: &[&str]) -> Option<Value> {
         let stages = || {
             let listed = || Some(self.get("depths")?.as_array()?.len() as u64);
@@ -189,15 +211,16 @@ impl<'a> Level<'a> {
 
 /// Keys that only some ways of saving write.
 fn is_optional(path: &[&str]) -> bool {
-    matches!(path, ["dtype" | "architectures" | "tokenizer_class" | "_sliding_window_pattern"])
+    matches!(path, ["dtype" | "architectures" | "tokenizer_class" | "transformers_weights" | "_sliding_window_pattern"])
 }
 
-/// What every model type shares, or did before transformers 5.
+/// The defaults that all model types share, or shared before transformers 5.
 fn for_any_type(path: &[&str]) -> Unset {
     let is = Unset::Is;
     match *path {
         _ if is_optional(path) => Unset::Harmless,
-        ["model_type"] | ["auto_map" | "quantization_config", ..] => Unset::Matters,
+        ["model_type"] | ["auto_map" | "quantization_config" | "task_specific_params", ..] => Unset::Matters,
+        ["is_causal"] => Unset::Counts,
         ["rope_parameters", .., "rope_type"] => is("default".into()),
         ["rope_parameters", .., "partial_rotary_factor"] => is(1.into()),
         ["rope_parameters", ..] => Unset::Matters,
@@ -210,9 +233,6 @@ fn for_any_type(path: &[&str]) -> Unset {
             | "use_bfloat16"
             | "tf_legacy_loss",
         ] => is(false.into()),
-        // The pooling stage of sentence-transformers.
-        [key] if key.starts_with("pooling_mode_") => is((key == "pooling_mode_mean_tokens").into()),
-        ["include_prompt"] => is(true.into()),
         ["position_embedding_type"] => is("absolute".into()),
         ["bos_token_id" | "eos_token_id" | "pad_token_id" | "decoder_start_token_id"] => is(Value::Null),
         [key] if generation::is_option(key) => Unset::from_row(LIBRARIES.row("generation"), path),

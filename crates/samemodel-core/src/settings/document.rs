@@ -1,24 +1,27 @@
-//! One side's settings of one kind, in the spelling that both sides are brought to.
+//! Defines `Document`: one side's settings of one kind, in normalised form.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::table::Row;
+use super::tables::Row;
 use super::value::{self, Fields};
 
-/// What a loader makes of a key that a document leaves out.
+/// How a loader treats a key that a document omits.
 #[derive(Clone, Debug)]
 pub enum Unset {
     /// It assumes this value.
     Is(Value),
     /// The key alters behaviour, and its default is not known.
     Matters,
-    /// It works the value out from other keys, by a formula that is not known here.
+    /// It computes the value from other keys, by an unknown formula.
     Computed,
-    /// Libraries write or omit the key at will, so it says something only where both sides have it.
+    /// Libraries write or omit the key freely, so it is compared only if both sides have it.
     Harmless,
+    /// Like `Matters`, but even null differs from omitting the key.
+    Counts,
+    /// The key is in no table, so it is assumed to matter.
     Unknown,
 }
 
@@ -32,12 +35,17 @@ impl Unset {
         }
     }
 
+    /// For a class that takes only the keys of its row, and drops any other.
+    pub fn from_closed_row(row: Option<&Row>, path: &[&str]) -> Self {
+        Self::from_row(row, path).or_else(|| if row.is_some() { Self::Harmless } else { Self::Unknown })
+    }
+
     pub fn or_else(self, next: impl FnOnce() -> Self) -> Self {
         if matches!(self, Self::Unknown) { next() } else { self }
     }
 }
 
-type Defaults = dyn Fn(&Fields, &[&str]) -> Unset;
+type Defaults = dyn Fn(&Fields, &[&str]) -> Unset + Send + Sync;
 
 #[derive(Clone)]
 pub struct Document {
@@ -45,12 +53,18 @@ pub struct Document {
     pub fields: Fields,
     /// The top-level keys that came from another file.
     pub origins: BTreeMap<String, &'static str>,
-    defaults: Rc<Defaults>,
+    /// Its loader fails on any unknown key, even a bookkeeping one.
+    pub takes_only_known_keys: bool,
+    defaults: Arc<Defaults>,
 }
 
 impl Document {
-    pub fn new(file: &'static str, fields: Fields, defaults: impl Fn(&Fields, &[&str]) -> Unset + 'static) -> Self {
-        Self { file, fields, origins: BTreeMap::new(), defaults: Rc::new(defaults) }
+    pub fn new(
+        file: &'static str,
+        fields: Fields,
+        defaults: impl Fn(&Fields, &[&str]) -> Unset + Send + Sync + 'static,
+    ) -> Self {
+        Self { file, fields, origins: BTreeMap::new(), takes_only_known_keys: false, defaults: Arc::new(defaults) }
     }
 
     pub fn unset(&self, path: &[&str]) -> Unset {
@@ -70,7 +84,7 @@ impl Document {
     }
 }
 
-/// Something that a package may hold in several files, of which a loader reads the first.
+/// Data that a package may hold in several files, of which a loader reads the first.
 pub struct Copies<T>(pub Vec<(&'static str, T)>);
 
 impl<T> Copies<T> {

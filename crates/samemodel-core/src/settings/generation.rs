@@ -1,13 +1,13 @@
-//! The settings of `generate`, which moved from config.json to generation_config.json.
+//! Reads the settings of `generate`, which moved from config.json to generation_config.json.
 
+use samemodel_base::fault::Result;
 use serde_json::Value;
 
 use super::config;
 use super::document::{Document, Unset};
 use super::package::Package;
-use super::table::LIBRARIES;
+use super::tables::LIBRARIES;
 use super::value::Fields;
-use crate::fault::Result;
 
 const FILE: &str = "generation_config.json";
 
@@ -26,10 +26,17 @@ pub fn read(packages: [&Package; 2], [source, export]: &mut [Option<Document>; 2
     Ok([read_side(packages[0], source.as_mut())?, read_side(packages[1], export.as_mut())?])
 }
 
-/// As in transformers, the file is all that counts where there is one. Otherwise the options are taken out of `config`.
+/// The ids at which generation stops.
+pub fn end_tokens(package: &Package) -> Result<Vec<u64>> {
+    let ids = read_side(package, config::read(package)?.as_mut())?.effective(&["eos_token_id"]).unwrap_or_default();
+    Ok(ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice).iter().filter_map(Value::as_u64).collect())
+}
+
+/// As in transformers, generation_config.json alone counts if it exists. Otherwise the options are moved out of
+/// `config`.
 fn read_side(package: &Package, config: Option<&mut Document>) -> Result<Document> {
     let (file, mut fields, fallback) = match (package.object(FILE)?, config) {
-        (None, Some(config)) => {
+        (None, Some(config)) if config.fields.contains_key("model_type") => {
             let (options, rest): (Fields, Fields) =
                 std::mem::take(&mut config.fields).into_iter().partition(|(key, _)| is_option(key));
             config.fields = rest;

@@ -1,6 +1,8 @@
-//! The patterns of `--ignore-setting`.
+//! Matches the patterns of `--ignore-setting`.
 
-use crate::glob;
+use samemodel_base::fault::Code;
+use samemodel_base::glob;
+
 use crate::report::Finding;
 
 /// Each key that is compared under a newer name, with an older one.
@@ -33,7 +35,7 @@ impl<'a> Ignored<'a> {
         self.patterns.is_empty()
     }
 
-    /// Whether a pattern matches some run of the path's parts, so that ignoring a key ignores all that is under it.
+    /// Whether a pattern matches consecutive segments of the path, so that ignoring a key ignores all that is under it.
     pub fn covers(&mut self, path: &[&str]) -> bool {
         if self.is_empty() {
             return false;
@@ -54,7 +56,7 @@ impl<'a> Ignored<'a> {
     pub fn unused(&self) -> impl Iterator<Item = Finding> {
         self.patterns.iter().filter(|(_, used)| !used).map(|(pattern, _)| {
             let message = format!("--ignore-setting {pattern} matches no setting. Check its spelling, or remove it.");
-            Finding::warning("unused-pattern", message)
+            Finding::warning(Code::UnusedPattern, message)
         })
     }
 }

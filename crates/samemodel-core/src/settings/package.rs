@@ -1,14 +1,14 @@
-//! The settings files of one folder.
+//! Lists and reads the settings files of one folder.
 
 use std::collections::BTreeSet;
 
+use samemodel_base::bytes::{Bytes, Folder};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
+use samemodel_formats::json;
 use serde_json::Value;
 
 use super::value::Fields;
-use crate::bytes::{Bytes, Folder};
-use crate::fault::{Fault, Result};
-use crate::formats::json;
-use crate::limits;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -23,8 +23,11 @@ impl Format {
     pub fn of(name: &str) -> Option<Self> {
         match name {
             "adapter_config.json" | "added_tokens.json" | "chat_template.json" | "config.json" => Some(Self::Json),
-            "config_sentence_transformers.json" | "modules.json" | "sentence_bert_config.json" => Some(Self::Json),
-            "generation_config.json" | "model_index.json" | "scheduler_config.json" => Some(Self::Json),
+            "config_sentence_transformers.json" | "modules.json" => Some(Self::Json),
+            _ if super::sentence::is_config(name) => Some(Self::Json),
+            "generation_config.json" | "model_index.json" | "router_config.json" | "scheduler_config.json" => {
+                Some(Self::Json)
+            }
             "preprocessor_config.json" | "processor_config.json" | "video_preprocessor_config.json" => Some(Self::Json),
             "normalizer.json" | "special_tokens_map.json" | "tekken.json" | "vocab.json" => Some(Self::Json),
             "tokenizer.json" | "tokenizer_config.json" => Some(Self::Json),
@@ -56,20 +59,11 @@ impl Package {
 
     /// A subfolder, which is empty if it does not exist.
     pub fn component(&self, name: &str) -> Result<Self> {
-        let folder = self.folder.subfolder(name)?;
+        let folder = if name.is_empty() { self.folder.clone() } else { self.folder.subfolder(name)? };
         match Self::open(&folder) {
-            Err(fault) if fault.code == "not-found" => Ok(Self { folder, files: BTreeSet::new() }),
+            Err(fault) if fault.code == Code::NotFound => Ok(Self { folder, files: BTreeSet::new() }),
             opened => opened,
         }
-    }
-
-    /// The subfolders that a diffusers or sentence-transformers index names.
-    pub fn components(&self) -> Result<Vec<String>> {
-        let index = self.object("model_index.json")?.unwrap_or_default();
-        let parts = index.iter().filter(|(_, class)| class[0].is_string()).map(|(name, _)| name.as_str());
-        let modules = self.json("modules.json")?.unwrap_or_default();
-        let modules = modules.as_array().into_iter().flatten().filter_map(|module| module["path"].as_str());
-        Ok(parts.chain(modules).filter(|name| !matches!(*name, "" | ".")).map(str::to_owned).collect())
     }
 
     pub fn name(&self) -> String {
@@ -123,16 +117,5 @@ impl Package {
 
     pub fn malformed(&self, name: &str, detail: &str) -> Fault {
         Fault::damaged(&format!("{}/{name}", self.name()), detail)
-    }
-
-    /// Why each file that does not parse does not.
-    pub fn faults(&self) -> Vec<Fault> {
-        let fault = |name| match Format::of(name)? {
-            Format::Json if name == "modules.json" => self.json(name).err(),
-            Format::Json => self.object(name).err(),
-            Format::Text => self.text(name).err(),
-            Format::BinaryTokenizer | Format::Code => None,
-        };
-        self.files().filter_map(fault).collect()
     }
 }

@@ -1,13 +1,13 @@
-//! How images, audio and video are prepared. transformers 5 moved these settings into processor_config.json.
+//! Compares image, audio and video preprocessing settings, which transformers 5 moved into processor_config.json.
 
+use samemodel_base::fault::Result;
 use serde_json::{Value, json};
 
 use super::comparison::Comparison;
 use super::document::{Document, Unset};
 use super::package::{Package, both};
-use super::table::PREPROCESSORS;
+use super::tables::PREPROCESSORS;
 use super::value::{self, Fields};
-use crate::fault::Result;
 
 const PROCESSOR: &str = "processor_config.json";
 const CLASS: &str = "image_processor_type";
@@ -49,7 +49,7 @@ fn documents(mut sides: [Option<(&'static str, Fields)>; 2]) -> [Option<Document
     })
 }
 
-/// Image classes were once feature extractors, and come in fast and Pillow editions of one meaning.
+/// Image processors were once feature extractors, and have equivalent fast and Pillow variants.
 fn normalise_class(fields: &mut Fields) {
     value::rename(fields, "feature_extractor_type", CLASS);
     if let Some(Value::String(class)) = fields.get_mut(CLASS) {

@@ -1,24 +1,37 @@
-//! Chat templates, which moved from tokenizer_config.json and chat_template.json into .jinja files.
+//! Compares chat templates, which moved from tokenizer_config.json and chat_template.json into .jinja files.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use samemodel_base::fault::Result;
 use serde_json::Value;
 
 use super::comparison::Comparison;
 use super::document::{Copies, Document, Unset};
 use super::package::{Package, both};
 use super::value::Fields;
-use crate::fault::Result;
 
 const KEY: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
+/// Each reader's files, in order of preference.
+const READ_BY_TOKENIZER: [&str; 2] = [FILE, "tokenizer_config.json"];
+const READ_BY_PROCESSOR: [&str; 3] = ["processor_config.json", "chat_template.json", FILE];
 
 /// The texts by name. Most models have only `default`.
 pub type Templates = BTreeMap<String, String>;
 
 pub fn compare(comparison: &mut Comparison, packages: [&Package; 2]) -> Result<()> {
     let [mut source, mut export] = both(packages, read)?;
+    let has_processor = packages[0].files().any(|file| file.ends_with("processor_config.json"));
+    for order in [&READ_BY_TOKENIZER[..], if has_processor { &READ_BY_PROCESSOR } else { &[] }] {
+        let first = |copies: &Copies<Templates>| {
+            order.iter().find_map(|file| copies.0.iter().find(|it| it.0 == *file)).cloned()
+        };
+        if let Some((file, ours)) = first(&source) {
+            let (other_file, theirs) = first(&export).unwrap_or((file, Templates::new()));
+            comparison.documents([&document(file, &ours), &document(other_file, &theirs)]);
+        }
+    }
     match (source.0.first(), export.0.first()) {
         (Some(&(file, _)), None) => export.0.push((file, Templates::new())),
         // A template that comes with a whole new tokenizer is part of that finding.

@@ -1,4 +1,4 @@
-//! JSON values by meaning: number spelling and key order count for nothing.
+//! Compares JSON values, ignoring number formatting and key order.
 
 use serde_json::Value;
 

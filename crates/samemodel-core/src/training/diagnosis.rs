@@ -1,17 +1,17 @@
-//! Tells the state that a resumed run did not restore from what only drifted because of it.
+//! Separates the state that a resumed run did not restore from the state that drifted as a result.
 //!
 //! Counters, cursors and random states do not depend on the weights, so a difference there is a cause. Weights and the
 //! optimizer's moments follow from every cause, and are blamed only when nothing else differs.
 
 use itertools::Itertools;
+use samemodel_base::names::{self, counted, figure};
 
 use super::kinds::LIGHTNING_KEY;
-use crate::names::{self, counted, figure};
 use crate::pairing::training_state::is_among;
 use crate::report::{Entry, StateKind, Status};
 
 const COUNTERS: &str = "step steps t count iterations";
-/// A scheduler that watches the loss keeps these.
+/// The state of a scheduler that depends on the loss.
 const FOLLOWS_THE_LOSS: &str = "best num_bad_epochs cooldown_counter";
 
 pub struct Diagnosis {
@@ -37,7 +37,7 @@ pub fn diagnose(entries: &[Entry]) -> Option<Diagnosis> {
         );
     }
     if causes.is_empty() && !rest.is_empty() {
-        causes.push(state.suspects());
+        causes.push(state.hypotheses());
     }
     let drifted = by_kind(&rest).map(|(kind, entries)| format!("{} ({})", kind.label(), extent(&entries))).join(", ");
     let consequences = (!drifted.is_empty()).then(|| format!("Drifted as a result: {drifted}."));
@@ -51,13 +51,13 @@ impl State<'_> {
         self.0.iter().filter(move |entry| entry.kind == Some(kind))
     }
 
-    /// What the optimizer has learnt, as opposed to how it was set up.
+    /// The optimizer's accumulated state, as opposed to its hyperparameters.
     fn moments(&self) -> impl Iterator<Item = &Entry> {
         let is_learnt = |entry: &&Entry| !entry.name().contains("param_groups") && !entry.name().ends_with(".state");
         self.of(StateKind::Optimizer).filter(is_learnt).filter(|entry| entry.status != Status::Ignored)
     }
 
-    /// The gradients went another way. If the moments agree they did not, and weights that differ, such as a moving
+    /// Whether the gradients differed. If the moments agree they did not, and weights that differ, such as a moving
     /// average, were themselves not restored.
     fn has_diverged(&self) -> bool {
         self.of(StateKind::Parameters).any(Entry::has_failed)
@@ -79,32 +79,36 @@ impl State<'_> {
         }
     }
 
-    /// When only the weights and what follows from them differ.
-    fn suspects(&self) -> String {
+    /// Possible causes when only the weights and the state derived from them differ.
+    fn hypotheses(&self) -> String {
         let lacks = |kind| self.of(kind).next().is_none();
         let has_counter = self.moments().any(|entry| is_among(COUNTERS, names::last_segment(entry.name())));
         let moments: Vec<_> = self.moments().filter(|it| !has_counter && it.has_failed()).map(Entry::name).collect();
         let is_lightning = self.0.iter().any(|entry| entry.name().ends_with(LIGHTNING_KEY));
-        let mut suspects = Vec::new();
+        let mut hypotheses = Vec::new();
         if is_lightning && lacks(StateKind::Random) {
-            suspects.push(
+            hypotheses.push(
                 "The random state, which Lightning does not save: dropout and shuffling start afresh. Keep \
                  torch.get_rng_state() in a callback's state_dict"
                     .to_owned(),
             );
         }
         if !moments.is_empty() {
-            suspects.push(format!("The optimizer state, which differs in {}", names::summary(&moments)));
+            hypotheses.push(format!("The optimizer state, which differs in {}", names::summary(&moments)));
         }
         let unsaved = [StateKind::Random, StateKind::Data, StateKind::Optimizer].into_iter().filter(|&it| lacks(it));
         let unsaved = unsaved.filter(|&it| !is_lightning || it != StateKind::Random).map(StateKind::label).join(" or ");
         if !unsaved.is_empty() {
-            suspects.push(format!("Something that is never saved: the checkpoint holds no {unsaved}"));
+            hypotheses.push(format!("Something that is never saved: the checkpoint holds no {unsaved}"));
         }
-        if suspects.is_empty() {
-            suspects.push("Something that is never saved, such as a worker's seed or half-summed gradients".to_owned());
+        if hypotheses.is_empty() {
+            hypotheses
+                .push("Something that is never saved, such as a worker's seed or half-summed gradients".to_owned());
         }
-        format!("Every counter agrees, yet the weights differ. Most likely not restored: {}.", suspects.join(". Or: "))
+        format!(
+            "Every counter agrees, yet the weights differ. Most likely not restored: {}.",
+            hypotheses.join(". Or: ")
+        )
     }
 }
 

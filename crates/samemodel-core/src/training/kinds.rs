@@ -1,13 +1,13 @@
-//! The kind of each value, by the words of its name. A kind shapes the report; only bookkeeping affects a verdict.
+//! Classifies checkpoint values by name. The kind shapes the report; only bookkeeping affects a verdict.
 
 use std::borrow::Cow;
 
 use foldhash::HashSet;
+use samemodel_base::{glob, names};
+use samemodel_tensor::model::{Dtype, Item, Number, Plain, Value};
 
-use crate::model::{Dtype, Item, Number, Plain, Value};
 use crate::pairing::training_state::{WEIGHT_NAMES, has_any, is_among, is_optimizer_state, is_training_state};
 use crate::report::StateKind;
-use crate::{glob, names};
 
 /// What Hugging Face's Trainer and Lightning record about a run, and never read back into the model or the optimizer.
 /// Each pattern starts at a dot or at the start of a name.
@@ -44,14 +44,15 @@ const MARKS: [(StateKind, &str, &str); 7] = [
     (StateKind::Step, "", "step steps epoch epochs iter iters iteration iterations updates"),
 ];
 
-/// Stands at the top of every Lightning checkpoint.
+/// A top-level key of every Lightning checkpoint.
 pub const LIGHTNING_KEY: &str = "pytorch-lightning_version";
 
-/// Where a trainer without tensors keeps its weights, one number at a time.
+/// Names under which a trainer without tensors stores its weights as plain numbers.
 const WEIGHT_WORDS: &str = "weight weights bias biases param params parameters model coef theta w b";
 const FIGURE_WORDS: &str = "best score loss rate decay";
 const MOMENT_KEYS: &str = "m v mu nu buf";
-/// A file called so holds a whole checkpoint, whatever else its name says: `model_seed0.npz`, `ckpt_step9.pt`.
+/// A file with one of these words holds a whole checkpoint, whatever else its name says: `model_seed0.npz`,
+/// `ckpt_step9.pt`.
 const CHECKPOINT_WORDS: &str = "model ckpt checkpoint weights params last latest best final snapshot";
 const STATE_FILE_WORDS: &str = "state weights latest";
 const LOG_WORDS: &str = "log logs history metrics tfevents";
@@ -80,7 +81,8 @@ pub fn kind_of(item: &Item) -> StateKind {
     }
 }
 
-/// The name of `optimizer.pt` tells what is in it. That of `ckpt_step9.pt`, or of a trainer's own config.json, does not.
+/// Drops the file name unless it indicates the content, as `optimizer.pt` does and `ckpt_step9.pt` or a trainer's
+/// config.json does not.
 fn without_an_untelling_file(item: &Item) -> Cow<'_, Item> {
     let (file, rest) = item.name.split_at(item.file_end as usize);
     let stem = file.trim_end_matches('.').rsplit_once('.').map_or("", |(stem, _)| stem);

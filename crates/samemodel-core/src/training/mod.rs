@@ -1,15 +1,16 @@
-//! What the names in a training checkpoint mean, and what a difference between two says about a resumed run.
+//! Labels the state in training checkpoints, and diagnoses differences after a resumed run.
 
 mod diagnosis;
 mod kinds;
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_tensor::model::{Item, Model};
 
 pub use diagnosis::{diagnose, extent};
 pub use kinds::{bookkeeping, is_an_option, is_named_as_state, kind_of, trained};
 
-use crate::model::{Item, Model};
 use crate::report::{Entry, Finding, StateKind, Status};
 
 /// Whether the model holds state that only training needs.
@@ -19,7 +20,7 @@ pub fn is_checkpoint(model: &Model) -> bool {
     kinds.into_iter().any(|kind| !matches!(kind, StateKind::Parameters | StateKind::Other))
 }
 
-/// Gives each entry the kind of its value. The entries must bear the items' whole names.
+/// Gives each entry the kind of its value. The entries must have the items' full names.
 pub fn label<'a>(entries: impl IntoIterator<Item = &'a mut Entry>, [source, export]: [&Model; 2]) {
     let items: HashMap<&str, &Item> = export.items.iter().chain(&source.items).map(|it| (&*it.name, it)).collect();
     for entry in entries {
@@ -31,7 +32,7 @@ pub fn label<'a>(entries: impl IntoIterator<Item = &'a mut Entry>, [source, expo
 pub fn notes(entries: &[Entry]) -> Vec<Finding> {
     let guess = |diagnosis: diagnosis::Diagnosis| {
         let sentences = diagnosis.causes.into_iter().chain(diagnosis.consequences).join(" ");
-        Finding::note("not-restored", format!("If these are the same run, once resumed and once not: {sentences}"))
+        Finding::note(Code::NotRestored, format!("If these are the same run, once resumed and once not: {sentences}"))
     };
     summary(entries).into_iter().chain(diagnose(entries).map(guess)).collect()
 }
@@ -45,5 +46,5 @@ pub fn summary(entries: &[Entry]) -> Option<Finding> {
         differing => format!("{} DIFFERENT ({differing} of {})", kind.label(), outcomes.len()),
     };
     let lines = by_kind.into_iter().sorted().map(line).join(", ");
-    (!lines.is_empty()).then(|| Finding::note("state", format!("By kind of state: {lines}.")))
+    (!lines.is_empty()).then(|| Finding::note(Code::State, format!("By kind of state: {lines}.")))
 }

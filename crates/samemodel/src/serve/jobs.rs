@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
-use samemodel_core::{Progress, Report};
+use samemodel_core::{Code, Progress, Report};
 use serde::Serialize;
 
 use super::refusal::Refusal;
@@ -134,8 +134,10 @@ impl Jobs {
     pub fn cancel(&self, id: &str) -> Result<JobStatus, Refusal> {
         let mut board = self.board();
         if let Some((id, task)) = board.place_in_queue(id).and_then(|place| board.waiting.remove(place)) {
-            board
-                .keep(id, Rendered::new(&Report::failure(task.command(), "cancelled", "Cancelled before it started.")));
+            board.keep(
+                id,
+                Rendered::new(&Report::failure(task.command(), Code::Cancelled, "Cancelled before it started.")),
+            );
         } else if let Some(progress) = board.progress(id) {
             progress.cancel();
         }
@@ -158,7 +160,7 @@ impl Jobs {
             let command = task.command();
             // A panic must cost one job, not every job after it. The task is consumed, so no broken state is seen again.
             let report = catch_unwind(AssertUnwindSafe(|| Rendered::new(&task.run(use_token)))).unwrap_or_else(|_| {
-                Rendered::new(&Report::failure(command, "bug", "samemodel failed on this input. Please report it."))
+                Rendered::new(&Report::failure(command, Code::Bug, "samemodel failed on this input. Please report it."))
             });
             let mut board = self.board();
             board.running = None;

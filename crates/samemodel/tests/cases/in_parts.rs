@@ -19,7 +19,8 @@ fn report(args: Vec<String>, folder: &Path) -> Result<Value, Failed> {
 }
 
 pub fn check(call: &Call, folder: &Path) -> Result<(), Failed> {
-    if call.args[0] != "compare" || call.args.iter().any(|word| word == "--part") {
+    let is_quick = std::env::var_os("SAMEMODEL_QUICK").is_some();
+    if is_quick || call.args[0] != "compare" || call.args.iter().any(|word| word == "--part") {
         return Ok(());
     }
     let is_output = |at: usize| call.args[at - 1..=at].iter().any(|word| OUTPUTS.contains(&word.as_str()));

@@ -1,22 +1,22 @@
-//! Where two graphs part: both run again and give the result of every node.
+//! Finds the node at which two graphs diverge, by rerunning both with every node's output exposed.
 //!
 //! It only explains a verdict that the outputs have already decided.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names::figure;
+use samemodel_tensor::measure::Comparison;
+use samemodel_tensor::model::graph::{Graph, Node};
+use samemodel_tensor::model::{Region, Tensor};
 
 use super::outputs;
 use super::trial::{Named, Pending, Trial};
-use crate::fault::{Fault, Result};
 use crate::judge;
-use crate::measure::Comparison;
-use crate::model::graph::{Graph, Node};
-use crate::model::{Region, Tensor};
-use crate::names::figure;
 use crate::report::{Entry, Finding, Report, Status};
 use crate::runtime::{Feed, Program};
 
-/// Elements looked at to pick a value's counterpart, which is then measured whole.
+/// How many elements are sampled to pick the matching reference value, which is then compared in full.
 const PROBES: u64 = 32;
 
 pub fn locate<'a>(trial: &Trial<'a>, reference: &'a Program, case: &Pending, failing: &[&str], report: &mut Report) {
@@ -27,10 +27,10 @@ pub fn locate<'a>(trial: &Trial<'a>, reference: &'a Program, case: &Pending, fai
         }
         Err(fault) => format!("The first node that diverges could not be found. {}", fault.message),
     };
-    report.findings.push(Finding::note("divergence", message));
+    report.findings.push(Finding::note(Code::Divergence, message));
 }
 
-/// One result of a node of the model, beside the reference's.
+/// One node output of the model, with the matching value of the reference.
 struct Row<'a> {
     node: &'a Node,
     value: &'a str,
@@ -46,12 +46,12 @@ fn trace<'a>(
     let (theirs, ours) = (leading_to(&reference.graph, failing), leading_to(&trial.model.graph, failing));
     let results = |program, nodes: &[&'a Node], feed: &Feed| -> Result<Named> {
         let wanted = nodes.iter().flat_map(|&node| used_outputs(node, nodes, failing)).unique().collect();
-        trial.load(program, wanted)?.run(feed)?.map_err(|words| Fault::error("run-fails", words))
+        trial.load(program, wanted)?.run(feed)?.map_err(|words| Fault::error(Code::RunFails, words))
     };
     let expected = results(reference, &theirs, &case.feeds[0])?;
     let actual = results(trial.model, &ours, &case.feeds[1])?;
 
-    // Exporters number their values, so a shared name means something only where nearly all are shared.
+    // Exporters number their values, so equal names are meaningful only if nearly all names match.
     let by_name: HashMap<_, _> = expected.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
     let is_aligned = actual.iter().filter(|(name, _)| by_name.contains_key(&**name)).count() * 10 >= actual.len() * 9;
     let is_telling = |tensor: &Tensor| tensor.is_readable() && (is_aligned || tensor.dtype.float().is_some());
@@ -85,7 +85,7 @@ fn trace<'a>(
     Ok((rows.into_iter().map(|row| row.entry).collect(), message))
 }
 
-/// The nodes on which `outputs` depend, in graph order. Constants are left to `compare`.
+/// The nodes that `outputs` depend on, in graph order. Constants are left to `compare`.
 fn leading_to<'a>(graph: &'a Graph, outputs: &[&str]) -> Vec<&'a Node> {
     let mut needed: HashSet<&str> = outputs.iter().copied().collect();
     let mut nodes = Vec::new();
@@ -113,7 +113,7 @@ fn used_outputs<'a>(node: &'a Node, nodes: &[&Node], failing: &[&str]) -> Vec<&'
 
 fn probe(tensor: &Tensor) -> Result<Vec<f64>> {
     let (flat, count) = (tensor.flattened(), tensor.elements());
-    // A large prime stride does not fall in step with any axis.
+    // A large prime stride avoids aliasing with any axis length.
     let places = (0..PROBES.min(count)).map(|step| step * 1_000_003 % count);
     places.map(|at| flat.slice(0, at, 1).read_f64(&Region::whole(&[1]))).flatten_ok().collect()
 }
@@ -133,7 +133,7 @@ fn measure(trial: &Trial, [source, export]: [&str; 2], expected: &Tensor, actual
     })
 }
 
-/// Two exporters reach the same value by different steps. A step after which the graphs agree again is no fault.
+/// Drops differences after which the graphs agree again: exporters can compute one value by different steps.
 fn drop_detours(rows: &mut Vec<Row>, nodes: &[&Node]) {
     let agreeing = rows.iter().filter(|row| row.entry.status != Status::Different).map(|row| row.value);
     let mut cleared: HashSet<&str> = agreeing.collect();

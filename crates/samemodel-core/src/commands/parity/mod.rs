@@ -1,4 +1,4 @@
-//! Does the ONNX model compute the same outputs?
+//! The `parity` command: checks that an ONNX model computes the same outputs as a reference.
 
 mod divergence;
 mod outputs;
@@ -6,49 +6,20 @@ mod recording;
 mod sweep;
 mod trial;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
 use serde_json::json;
-use smart_default::SmartDefault;
 
+use super::CompareOptions;
 use super::comparer::Comparer;
 use super::receipt::{self, Request};
-use super::{CompareOptions, Requirement};
-use crate::fault::{Fault, Result};
+use crate::options::ParityOptions;
 use crate::package::{Package, Selection};
-use crate::progress::Progress;
-use crate::report::{Report, Verdict};
-use crate::runtime::{self, Engine, Program};
+use crate::report::{Proof, Report, Verdict};
+use crate::runtime::{self, Program};
 use trial::Trial;
-
-/// The options of [`parity`], named after the command's flags.
-#[derive(Clone, Debug, SmartDefault)]
-#[non_exhaustive]
-pub struct ParityOptions {
-    /// Floats pass when |model − reference| ≤ `atol` + `rtol` · |reference|. With neither given, both are 1e-4, or
-    /// more for half precision. With one given, the other is 0.
-    pub rtol: Option<f64>,
-    /// See `rtol`.
-    pub atol: Option<f64>,
-    /// Patterns of outputs to leave out on both sides; `*` spans dots.
-    pub ignore: Vec<String>,
-    /// Inputs for two ONNX models, instead of seeded ones.
-    pub inputs: Option<PathBuf>,
-    /// By default ONNX Runtime if it is installed, and otherwise the embedded engine.
-    pub engine: Option<Engine>,
-    /// Do not pass with a warning.
-    pub strict: bool,
-    /// Do not pass with a weaker verdict.
-    pub require: Option<Requirement>,
-    /// Where to save a receipt, which [`verify`](crate::verify) can check later.
-    pub receipt: Option<PathBuf>,
-    /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
-    #[default(true)]
-    pub use_token: bool,
-    /// Watches the job, or cancels it between two runs.
-    pub progress: Progress,
-}
 
 /// Runs an ONNX model and compares its outputs with a recording's or another ONNX model's. Every failure is in the
 /// report.
@@ -65,14 +36,14 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
         progress: options.progress.clone(),
         ..CompareOptions::default()
     };
-    let in_force = || Ok(json!({"rtol": options.rtol, "atol": options.atol, "ignore": options.ignore}));
-    let request = Request::new(&options.receipt, &options.progress, in_force);
+    let request = Request::new(&options.receipt, &options.progress, Ok(json!(options)));
     receipt::run("parity", Verdict::Identical, shared.gate(), request, |report, evidence| {
+        report.proves([Proof::Outputs]);
         let Comparer { locator, meter, .. } = Comparer::new(&shared)?;
         let runtime = runtime::start(options.engine)?;
         report.engine = Some(runtime.label().to_owned());
         let mut open = |role, location: &Path| -> Result<Package> {
-            let package = super::open_with(&locator, location, &Selection::default(), &meter)?;
+            let package = super::open_with(&locator, &options.live, location, &Selection::default(), &meter)?;
             super::introduce(&package, role, location, report);
             evidence.add(role, &package);
             Ok(package)
@@ -85,7 +56,7 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
         match (&reference, &inputs) {
             (None, None) => trial.replay(recording::read(&source, &model, true)?, report),
             (None, Some(_)) => {
-                return Err(Fault::error("usage", "--inputs is for two ONNX models. A recording holds its own."));
+                return Err(Fault::error(Code::Usage, "--inputs is for two ONNX models. A recording holds its own."));
             }
             (Some(reference), _) => {
                 require_common_names(reference, &model)?;
@@ -106,7 +77,7 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
 fn program(package: &Package) -> Result<Program> {
     Program::of(&package.model, &package.files).ok_or_else(|| {
         let name = package.files.first().map_or("The model", |file| file.name());
-        Fault::error("usage", format!("{name} is not an ONNX model. Name the reference first, then one ONNX file."))
+        Fault::error(Code::Usage, format!("{name} is not an ONNX model. Name the reference first, then one ONNX file."))
     })
 }
 

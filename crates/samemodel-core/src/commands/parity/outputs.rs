@@ -1,18 +1,19 @@
 //! Judges the outputs of all cases as two models, with a tolerance for each precision.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::glob;
+use samemodel_base::names::{self, figure};
+use samemodel_tensor::measure::{Meter, Survey, Tolerance};
+use samemodel_tensor::model::{Dtype, Item, Model, Tensor, Value};
 
 use super::ParityOptions;
-use crate::fault::Result;
-use crate::measure::{Meter, Survey, Tolerance};
-use crate::model::{Dtype, Item, Model, Tensor, Value};
-use crate::names::{self, figure};
+use crate::judge;
 use crate::pairing::rules::Rules;
 use crate::pairing::{self, Pair, Policy, Work};
 use crate::report::{Entry, Finding, Report, Status};
-use crate::{glob, judge};
 
-/// What the reference and the model gave, named as in a recording.
+/// The outputs of the reference and the model, named as in a recording.
 #[derive(Default)]
 pub struct Outputs {
     pub expected: Model,
@@ -28,7 +29,7 @@ pub fn items<'a>(case: &'a str, outputs: &'a [(String, Tensor)]) -> impl Iterato
     outputs.iter().map(move |(name, tensor)| Item::new(entry_name(case, name), Value::Tensor(tensor.clone())))
 }
 
-/// What the user gave, or else the default of the coarser dtype.
+/// The user's tolerance, or else the default for the less precise dtype.
 pub fn tolerance(options: &ParityOptions, dtypes: [Dtype; 2]) -> Tolerance {
     let default = |dtype| match dtype {
         Dtype::F16 => 1e-2,
@@ -50,6 +51,7 @@ impl Outputs {
     pub fn judge(&self, options: &ParityOptions, meter: &Meter, report: &mut Report) -> Result<()> {
         let ignore = options.ignore.iter().map(|pattern| self.in_every_case(pattern)).collect_vec();
         let policy = Policy {
+            loaders: Default::default(),
             source_key: None,
             export_key: None,
             ignore: &ignore,
@@ -70,17 +72,21 @@ impl Outputs {
             let mut judgement = judge::judge(pairs, &self.expected, tolerance_of(&pairs[0]), meter)?;
             report.findings.extend(judgement.findings.into_iter().filter_map(of_outputs));
             report.findings.extend(refuse_nans(pairs, &mut judgement.entries, meter)?);
+            let Tolerance { absolute, relative, .. } = tolerance_of(&pairs[0]);
+            if pairs.iter().filter_map(tensors).any(|[it, _]| it.dtype.float().is_some()) {
+                report.scope.add_options(&serde_json::json!({"rtol": relative, "atol": absolute}));
+            }
             report.findings.extend(state_tolerance(pairs, &judgement.entries, tolerance_of(&pairs[0])));
             report.entries.append(&mut judgement.entries);
         }
         if !compares_a_tensor && report.entries.iter().all(|entry| entry.status != Status::Missing) {
             let message = "No output was compared, so there is no verdict. Check the reference and any --ignore.";
-            report.findings.push(Finding::error("nothing-compared", message));
+            report.findings.push(Finding::error(Code::NothingCompared, message));
         }
         Ok(())
     }
 
-    /// A pattern may name an entry, or an output whatever its case.
+    /// A pattern may name one entry, or one output across all test cases.
     fn in_every_case(&self, pattern: &str) -> String {
         let widened = format!("*output.{pattern}");
         let mut names = self.expected.items.iter().chain(&self.actual.items).map(|item| &item.name);
@@ -88,15 +94,15 @@ impl Outputs {
     }
 }
 
-/// The judge speaks of weights: its advice names flags of `compare`, and its guesses name steps of training.
+/// Adapts a finding to outputs. The judge's wording assumes weights: it mentions `compare` flags and training.
 fn of_outputs(mut finding: Finding) -> Option<Finding> {
     for guess in [", as by training", ", as if initialised again"] {
         finding.message = finding.message.replace(guess, "");
     }
-    (finding.code != "advice").then_some(finding)
+    (finding.code != Code::Advice).then_some(finding)
 }
 
-/// NaN equals NaN in a weight, but two outputs that are NaN show nothing of what computed them.
+/// Two NaN weights count as equal, but two NaN outputs do not show that the computations agree.
 fn refuse_nans(pairs: &[Pair], entries: &mut [Entry], meter: &Meter) -> Result<Option<Finding>> {
     let passing = pairs.iter().zip(entries).filter(|(_, entry)| entry.status <= Status::Close);
     let (surveys, entries): (Vec<_>, Vec<_>) = passing
@@ -119,7 +125,7 @@ fn refuse_nans(pairs: &[Pair], entries: &mut [Entry], meter: &Meter) -> Result<O
          numbers.",
         names::first_few(&spoiled)
     );
-    Ok((!spoiled.is_empty()).then(|| Finding::error("non-finite", message)))
+    Ok((!spoiled.is_empty()).then(|| Finding::error(Code::NonFinite, message)))
 }
 
 fn state_tolerance(pairs: &[Pair], entries: &[Entry], tolerance: Tolerance) -> Option<Finding> {
@@ -135,5 +141,5 @@ fn state_tolerance(pairs: &[Pair], entries: &[Entry], tolerance: Tolerance) -> O
         format!("The smallest that would pass is --atol {}.", judge::at_least(worst))
     };
     let message = format!("Tolerance for {dtypes} outputs: --atol {absolute} --rtol {relative}. {smallest}");
-    Some(Finding::note("tolerance", message))
+    Some(Finding::note(Code::Tolerance, message))
 }

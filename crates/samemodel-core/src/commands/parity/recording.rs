@@ -1,11 +1,11 @@
-//! The cases in a file of inputs and outputs, checked against the graph that is to run them.
+//! Reads test cases from a file of recorded inputs and outputs, and validates them against the graph.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::model::graph::Dim;
+use samemodel_tensor::model::{Item, Tensor};
 
-use crate::fault::Result;
-use crate::model::graph::Dim;
-use crate::model::{Item, Tensor};
-use crate::names;
 use crate::package::Package;
 use crate::report::Finding;
 use crate::runtime::{Feed, Program, values};
@@ -18,7 +18,7 @@ pub struct Case {
     pub outputs: Vec<(String, Tensor)>,
 }
 
-/// What one tensor's name says.
+/// The parsed name of a recorded tensor.
 struct Place<'a> {
     case: &'a str,
     is_input: bool,
@@ -26,7 +26,7 @@ struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    /// Cases and values may have `input` in their own names, so a reading that the graph knows comes first.
+    /// Case and value names may themselves contain `input`, so prefer the parse that matches a name in the graph.
     fn of(key: &'a str, program: &Program, allows_bare: bool) -> Option<Self> {
         let starts = std::iter::once(0).chain(key.match_indices('.').map(|(at, _)| at + 1));
         let marked = starts.filter_map(|start| {
@@ -41,7 +41,7 @@ impl<'a> Place<'a> {
     }
 }
 
-/// Without `needs_outputs`, inputs may also stand under their bare names.
+/// Without `needs_outputs`, inputs may also be stored under their bare names.
 pub fn read(package: &Package, program: &Program, needs_outputs: bool) -> Result<Vec<Case>> {
     let file = package.files.first().map_or("The recording", |file| file.name());
     let mut placed: Vec<(Place, &Item)> = Vec::new();
@@ -62,7 +62,7 @@ pub fn read(package: &Package, program: &Program, needs_outputs: bool) -> Result
                 return Err(program.misfit(format_args!("{} in {file} is not a tensor", item.name)));
             };
             if !place.is_input {
-                // A copy, so that two outputs in one storage are not taken for a tie.
+                // Copy, so that two outputs that share a storage are not treated as tied.
                 let copy = values::tensor(tensor.dtype, tensor.shape(), values::bytes(&item.name, tensor)?)?;
                 case.outputs.push((place.name.to_owned(), copy));
             } else if program.input(place.name).is_some_and(|input| input.admits(tensor)) {
@@ -93,7 +93,7 @@ fn require_whole(case: &Case, file: &str, program: &Program, needs_outputs: bool
     Ok(())
 }
 
-/// Cases of one size cannot show that a size is baked in.
+/// Cases that all have one size cannot reveal a hard-coded dimension.
 pub fn note_on_sizes(cases: &[Case], program: &Program) -> Option<Finding> {
     let mut unvaried = Vec::new();
     for input in program.graph.required_inputs() {
@@ -107,5 +107,5 @@ pub fn note_on_sizes(cases: &[Case], program: &Program) -> Option<Finding> {
         "The recording has only one size of {}. Add a case of another size to show that none is baked in.",
         names::first_few(&unvaried)
     );
-    (!unvaried.is_empty()).then(|| Finding::note("one-size", message))
+    (!unvaried.is_empty()).then(|| Finding::note(Code::OneSize, message))
 }

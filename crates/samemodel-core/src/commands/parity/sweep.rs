@@ -1,11 +1,11 @@
 //! Finds seeded cases that the reference can run, at several sizes of every dynamic axis.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::measure::{Meter, Survey};
+use samemodel_tensor::model::graph::Dim;
 
 use super::trial::{self, Named, Pending, Runner, Trial};
-use crate::fault::{Fault, Result};
-use crate::measure::{Meter, Survey};
-use crate::model::graph::Dim;
 use crate::report::{Finding, Report};
 use crate::runtime::seeded::{self, Axes, Sizes, Unvaried};
 use crate::runtime::{Feed, Program};
@@ -13,7 +13,7 @@ use crate::runtime::{Feed, Program};
 /// What one round found: the case that ran, if any, and the attempts before it that did not.
 struct Round {
     case: Option<(Sizes, [Feed; 2], Named)>,
-    /// The attempt's number, and the inputs with the engine's words.
+    /// The attempt's number, and its inputs with the engine's error message.
     failures: Vec<(usize, String)>,
     attempts_made: usize,
     met_nan: bool,
@@ -40,25 +40,27 @@ fn search(runner: &mut Runner, programs: [&Program; 2], axes: &Axes, meter: &Met
     (0..seeded::ROUNDS).map(one_round).collect()
 }
 
-/// Attempts vary every size but the batch's, so a round in which none ran shows a batch size that fails.
+/// Attempts vary every size except the batch size, so a round in which none ran identifies a failing batch size.
 fn failing_batch(rounds: &[Round]) -> Option<&str> {
     let failed = rounds.iter().find(|round| round.case.is_none())?;
     failed.failures.first().map(|(_, failure)| &**failure).filter(|_| rounds.iter().any(|round| round.case.is_some()))
 }
 
-/// What the search had to avoid, and so left untested.
+/// Reports the sizes that the search had to skip, which remain untested.
 fn detours(rounds: &[Round], reference: &Program) -> impl Iterator<Item = Finding> {
     let name = reference.name();
     let ran_elsewhere =
         |number: usize| rounds.iter().any(|round| round.case.is_some() && round.attempts_made == number + 1);
     let limit = rounds.iter().flat_map(|round| &round.failures).find(|(number, _)| ran_elsewhere(*number));
     let limit = limit.map(|(_, failure)| {
-        Finding::warning("size-limit", format!("Smaller sizes were used, since {name} fails on {failure}"))
+        Finding::warning(Code::SizeLimit, format!("Smaller sizes were used, since {name} fails on {failure}"))
     });
     let message = format!(
         "{name} gives NaN on some seeded inputs, so only positive ones were compared. Pass --inputs for others."
     );
-    limit.into_iter().chain(rounds.iter().any(|round| round.met_nan).then(|| Finding::warning("mild-inputs", message)))
+    limit
+        .into_iter()
+        .chain(rounds.iter().any(|round| round.met_nan).then(|| Finding::warning(Code::MildInputs, message)))
 }
 
 /// A static reference cannot show whether the model runs at the other sizes that it declares.
@@ -66,7 +68,7 @@ fn run_alone(trial: &Trial) -> Result<Option<Finding>> {
     let (model, programs) = (trial.model, [trial.model; 2]);
     let rounds = search(&mut trial.load(model, model.output_names())?, programs, &Axes::of(programs)?, trial.meter)?;
     let message = |failure| format!("{} fails on a shape that it declares, {failure}", model.name());
-    Ok(failing_batch(&rounds).map(|failure| Finding::different("run-fails", message(failure))))
+    Ok(failing_batch(&rounds).map(|failure| Finding::different(Code::RunFails, message(failure))))
 }
 
 pub fn run<'a>(trial: &mut Trial<'a>, reference: &'a Program, report: &mut Report) -> Result<()> {
@@ -77,7 +79,7 @@ pub fn run<'a>(trial: &mut Trial<'a>, reference: &'a Program, report: &mut Repor
     match failing_batch(&rounds) {
         Some(failure) => {
             let message = format!("{} fails on a shape that it declares, {failure}", reference.name());
-            report.findings.push(Finding::error("reference-fails", message));
+            report.findings.push(Finding::error(Code::ReferenceFails, message));
         }
         None => report.findings.extend(detours(&rounds, reference)),
     }
@@ -95,20 +97,20 @@ pub fn run<'a>(trial: &mut Trial<'a>, reference: &'a Program, report: &mut Repor
     }
     let failure = first_failure.map(|it| format!(" {} fails on {it}", reference.name())).unwrap_or_default();
     if tried.is_empty() {
-        return Err(Fault::error("no-inputs", format!("No seeded inputs could be run. Pass --inputs.{failure}")));
+        return Err(Fault::error(Code::NoInputs, format!("No seeded inputs could be run. Pass --inputs.{failure}")));
     }
     for Unvaried { name, size, is_excused } in axes.unvaried(&tried) {
         let message = format!("The axis {name} is declared dynamic, but both models run only at {size}.");
         report.findings.push(if is_excused {
-            Finding::warning("one-size", message)
+            Finding::warning(Code::OneSize, message)
         } else {
-            Finding::error("one-size", format!("{message} If other sizes are valid, pass --inputs.{failure}"))
+            Finding::error(Code::OneSize, format!("{message} If other sizes are valid, pass --inputs.{failure}"))
         });
     }
     for name in axes.channels() {
         let message =
             format!("The axis {name} was not varied, since weights usually fix it. Pass --inputs to vary it.");
-        report.findings.push(Finding::note("one-size", message));
+        report.findings.push(Finding::note(Code::OneSize, message));
     }
     report.findings.extend(frozen_batch(trial, &axes, &tried));
     Ok(())
@@ -120,7 +122,7 @@ fn has_nan(outputs: &Named, meter: &Meter) -> Result<bool> {
     Ok(meter.profiles(&surveys)?.iter().any(|profile| profile.nans > 0))
 }
 
-/// Two models that share a baked-in batch size agree with each other, but not with what they declare.
+/// Two models with the same hard-coded batch size agree with each other, but contradict their declared shapes.
 fn frozen_batch(trial: &Trial, axes: &Axes, tried: &[Sizes]) -> Option<Finding> {
     trial.model.graph.outputs.iter().find_map(|output| {
         let Dim::Symbolic(axis) = output.declared_shape()?.first()? else { return None };
@@ -131,6 +133,6 @@ fn frozen_batch(trial: &Trial, axes: &Axes, tried: &[Sizes]) -> Option<Finding> 
             "{output} is declared to follow {axis}, but the reference's has the size {rows} there for each of \
              {batches:?}. A batch size is baked in: export again without a loop over it."
         );
-        (!batches.iter().all_equal()).then(|| Finding::different("baked-size", message))
+        (!batches.iter().all_equal()).then(|| Finding::different(Code::BakedSize, message))
     })
 }

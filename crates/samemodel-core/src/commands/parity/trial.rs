@@ -1,14 +1,14 @@
-//! Runs cases, gathers both sides' outputs, and has them judged.
+//! Runs the test cases on both sides and compares the outputs.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::Tensor;
 
 use super::outputs::{self, Outputs, entry_name};
 use super::recording::{self, Case};
 use super::{ParityOptions, divergence};
-use crate::fault::{Fault, Result};
-use crate::measure::Meter;
-use crate::model::Tensor;
 use crate::report::{Finding, Report, Status};
 use crate::runtime::{Failure, Feed, Program, Runtime, Session};
 
@@ -33,7 +33,7 @@ impl Runner<'_> {
     }
 }
 
-/// A case whose outputs the reference has given.
+/// A test case that the reference has run and the model has not.
 pub struct Pending {
     pub name: String,
     /// For the reference, and for the model.
@@ -66,20 +66,21 @@ impl<'a> Trial<'a> {
         self.cases.extend(cases.into_iter().map(pending));
     }
 
-    /// Takes them from a run of the reference.
+    /// Takes the expected outputs from a run of the reference.
     pub fn run_both(&mut self, reference: &'a Program, cases: Vec<Case>) -> Result<()> {
         let mut runner = self.load(reference, reference.output_names())?;
         for Case { name, inputs, .. } in cases {
             let expected = runner.run(&inputs)?.map_err(|words| {
                 let message = format!("{} fails on the given {}: {words}", reference.name(), describe(&inputs));
-                Fault::error("reference-fails", message)
+                Fault::error(Code::ReferenceFails, message)
             })?;
             self.cases.push(Pending { name, feeds: [inputs.clone(), inputs], expected });
         }
         Ok(())
     }
 
-    /// Runs the model on every case. The reference's session is gone by now, so only one model is ever in memory.
+    /// Runs the model on every case. The reference's session has been dropped, so only one model is in memory at a
+    /// time.
     pub fn conclude(&self, reference: Option<&'a Program>, report: &mut Report) -> Result<()> {
         let (mut outputs, mut runner) = (Outputs::default(), self.load(self.model, self.model.output_names())?);
         for Pending { name, feeds: [_, feed], expected } in &self.cases {
@@ -90,16 +91,16 @@ impl<'a> Trial<'a> {
                     let case = if name.is_empty() { String::new() } else { format!(" in case {name}") };
                     let (model, inputs) = (self.model.name(), describe(feed));
                     let message = format!("{model} fails on a shape that it declares, {inputs}{case}: {words}");
-                    report.findings.push(Finding::different("run-fails", message));
+                    report.findings.push(Finding::different(Code::RunFails, message));
                 }
             }
         }
         drop(runner);
-        let has_failed = report.findings.iter().any(|finding| finding.code == "run-fails");
+        let has_failed = report.findings.iter().any(|finding| finding.code == Code::RunFails);
         outputs.judge(self.options, self.meter, report)?;
         if !has_failed && report.entries.iter().any(|entry| matches!(entry.status, Status::Missing | Status::Extra)) {
             let message = format!("{} Leave an output out on purpose with --ignore.", self.model.signature());
-            report.findings.push(Finding::note("advice", message));
+            report.findings.push(Finding::note(Code::Advice, message));
         }
         report.findings.extend(self.baked_size(&outputs, report));
         if let Some((reference, (case, failing))) = reference.zip(self.first_mismatch(report)) {
@@ -108,7 +109,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    /// Right at one size, but of the wrong shape or unable to run at another.
+    /// Detects a hard-coded size: the model is correct at one size, but fails or gives the wrong shape at another.
     fn baked_size(&self, outputs: &Outputs, report: &Report) -> Option<Finding> {
         let shapes: HashMap<_, _> = outputs.actual.tensors().map(|(name, tensor)| (name, tensor.shape())).collect();
         let passed = report.entries.iter().filter(|entry| entry.status <= Status::Close);
@@ -125,7 +126,7 @@ impl<'a> Trial<'a> {
             "The model agrees on {right} but not on {wrong}, so a size may be baked in. Declare the axis dynamic, \
              and look for len(), int() or a loop over it in the code that was exported."
         );
-        (right != wrong).then(|| Finding::note("baked-size", message))
+        (right != wrong).then(|| Finding::note(Code::BakedSize, message))
     }
 
     /// The first case with outputs that differ, and their names.

@@ -1,11 +1,13 @@
-//! The last word: merge or not, and why.
+//! Builds the final finding of `pr`: whether to merge, and why.
 
-use crate::names::counted;
+use samemodel_base::fault::Code;
+use samemodel_base::names::counted;
+
 use crate::report::{Finding, Report, Severity, Verdict};
 
 /// `report` is concluded. The advice is a note, since it follows from the verdict and must not change it.
 pub fn closing(report: &Report) -> Finding {
-    Finding::note("merge", if report.passed { why_safe(report) } else { why_not(report) })
+    Finding::note(Code::Merge, if report.passed { why_safe(report) } else { why_not(report) })
 }
 
 fn why_safe(report: &Report) -> String {

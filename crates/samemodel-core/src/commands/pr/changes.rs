@@ -1,11 +1,12 @@
-//! What a pull request does to the files of its repository.
+//! Lists and reviews the file changes of a pull request.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::names;
+use samemodel_store::{HubFile, PullRequest, Snapshot};
 
-use crate::bytes::{HubFile, PullRequest, Snapshot};
-use crate::names;
 use crate::package::{Family, WeightSet};
 use crate::report::Finding;
 
@@ -35,7 +36,7 @@ pub struct Changes {
     /// The base branch as it will be after the merge.
     pub merged: Snapshot,
     pub by_path: BTreeMap<String, Change>,
-    /// What else has happened on the base branch since the pull request began.
+    /// Other changes to the base branch since the pull request was opened.
     moved: Vec<String>,
     conflicts: Vec<String>,
     status: String,
@@ -60,7 +61,7 @@ pub fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
-/// The set that a file would belong to by its name, if it is of this family.
+/// The weight set that a file belongs to by name, if it is of this family.
 pub fn weights_at(path: &str, family: Family) -> Option<WeightSet> {
     WeightSet::among([split(path).1].into_iter(), None).pop().filter(|set| set.family == family)
 }
@@ -83,7 +84,7 @@ impl Changes {
         Self { base, merged, by_path, moved, conflicts, status }
     }
 
-    /// On everything but safetensors, which are judged by their content.
+    /// Findings on all changed files except safetensors, which are compared by content.
     pub fn findings(&self) -> Vec<Finding> {
         let others = self.by_path.iter().filter(|(path, _)| weights_at(path, Family::Safetensors).is_none());
         let mut findings = others.map(|(path, change)| other_file(path, *change)).collect_vec();
@@ -91,14 +92,14 @@ impl Changes {
             let files = names::first_few(&self.conflicts);
             let message =
                 format!("The base branch has also changed {files} since the pull request began. Convert it again.");
-            findings.push(Finding::different("conflict", message));
+            findings.push(Finding::different(Code::Conflict, message));
         }
         if !self.moved.is_empty() {
             let files = names::first_few(&self.moved);
             let message = format!(
                 "The base branch has changed {files} since the pull request began; its present files were used."
             );
-            findings.push(Finding::note("base-moved", message));
+            findings.push(Finding::note(Code::BaseMoved, message));
         }
         findings.extend(
             match self.status.as_str() {
@@ -109,7 +110,7 @@ impl Changes {
                 "draft" => Some("The pull request is a draft, and may still change."),
                 _ => None,
             }
-            .map(|message| Finding::note("status", message)),
+            .map(|message| Finding::note(Code::Status, message)),
         );
         findings
     }
@@ -118,7 +119,7 @@ impl Changes {
 fn other_file(path: &str, change: Change) -> Finding {
     let what = format!("The pull request {} {path}", change.verb());
     if is_for_people(path) {
-        return Finding::note("changed-file", format!("{what}, which no loader reads."));
+        return Finding::note(Code::ChangedFile, format!("{what}, which no loader reads."));
     }
     let kind = match path.rsplit('.').next() {
         _ if weights_at(path, Family::Torch).is_some() => "PyTorch weights",
@@ -127,7 +128,7 @@ fn other_file(path: &str, change: Change) -> Finding {
         _ => "other files",
     };
     Finding::different(
-        "changed-file",
+        Code::ChangedFile,
         format!("{what}, but a conversion leaves {kind} alone. Review that change by itself."),
     )
 }

@@ -1,14 +1,16 @@
-//! Each set of safetensors that a pull request touches, with the PyTorch weights that it stands in for.
+//! Compares each safetensors set in a pull request with the PyTorch weights that it replaces.
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use samemodel_base::bytes::{Folder, Store, with_threads_for};
+use samemodel_base::fault::{Code, Result};
+use samemodel_formats::json;
+use samemodel_store::Snapshot;
 use serde_json::Value;
 
 use super::changes::{self, Change, Changes};
-use crate::bytes::{Folder, Snapshot, Store, with_threads_for};
 use crate::commands::comparer::Comparer;
-use crate::fault::Result;
-use crate::formats::json;
+use crate::judge::loadable;
 use crate::package::{Family, Package, WeightSet};
 use crate::receipt::Evidence;
 use crate::report::{Finding, Gate, Report, Verdict};
@@ -32,7 +34,7 @@ fn is_loadable(set: &WeightSet) -> bool {
     set.is_index() || !set.is_sharded() && set.files[0].ends_with(".safetensors")
 }
 
-/// The weights that a loader reads today, and will pass over for `export`.
+/// The weights that a loader reads today, and that `export` will supersede.
 fn source_of<'a>(export: &WeightSet, sources: &'a [WeightSet]) -> Option<&'a WeightSet> {
     let usual_stem = export.stem.strip_suffix("model").map(|front| format!("{front}pytorch_model"));
     let is_named_alike = |set: &&WeightSet| set.stem == export.stem || Some(&set.stem) == usual_stem.as_ref();
@@ -51,7 +53,7 @@ fn touched(changes: &Changes) -> impl Iterator<Item = (&str, Change, WeightSet)>
 }
 
 impl Conversion {
-    /// Where a single file and an index stand side by side, loaders disagree on which to read, so both count.
+    /// If a folder has both a single file and an index, loaders disagree on which to read, so both are checked.
     pub fn all_in(changes: &Changes) -> Result<Vec<Self>> {
         let (base, merged) = (changes.base.clone().into_folder(), changes.merged.clone().into_folder());
         let by_place = touched(changes).map(|(path, _, set)| (changes::split(path).0, set)).into_group_map();
@@ -100,10 +102,12 @@ impl Conversion {
         if let Some(input) = report.inputs.last().filter(|input| input.format != "safetensors") {
             let message =
                 format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
-            report.findings.push(Finding::different("not-safetensors", message));
+            report.findings.push(Finding::different(Code::NotSafetensors, message));
         }
         report.findings.extend(self.index_faults(&source, &export)?);
         comparer.weights(&source, &export, &mut report)?;
+        report.findings.extend(loadable::examine(&export, true, &comparer.meter)?);
+        report.findings.extend(loadable::casts(&source, &export, comparer.options.allow_cast, &comparer.meter)?);
         if let Some(previous) = &self.previous {
             let mut against_previous = Report::open("pr");
             comparer.weights(&open(previous)?, &export, &mut against_previous)?;
@@ -113,13 +117,13 @@ impl Conversion {
                      that change by itself.",
                     previous.1.files[0]
                 );
-                report.findings.push(Finding::different("replaces-weights", message));
+                report.findings.push(Finding::different(Code::ReplacesWeights, message));
             }
         }
         Ok(report)
     }
 
-    /// An index must not pass other files off as its shards, or tell a loader to cast the weights.
+    /// An index must not list unrelated files as shards, or make a loader cast the weights.
     fn index_faults(&self, source: &Package, export: &Package) -> Result<Vec<Finding>> {
         let ((folder, set), path) = (&self.export, self.path());
         let [index, shards @ ..] = &export.files[..] else { return Ok(Vec::new()) };
@@ -136,7 +140,7 @@ impl Conversion {
         let mut findings = foreign
             .map(|name| {
                 Finding::different(
-                    "foreign-shard",
+                    Code::ForeignShard,
                     format!("{path} lists {name}, which is not named as one of its shards."),
                 )
             })
@@ -148,8 +152,8 @@ impl Conversion {
             Value::Null
         };
         if !metadata.is_object() {
-            findings.push(Finding::warning(
-                "index-metadata",
+            findings.push(Finding::broken(
+                Code::IndexMetadata,
                 format!("{path} has no `metadata`, which transformers needs."),
             ));
         } else if !metadata["dtype"].is_null() && metadata["dtype"] != before {
@@ -157,29 +161,29 @@ impl Conversion {
                 "{path} sets the dtype {}, to which a loader may cast the weights. Remove that key.",
                 metadata["dtype"]
             );
-            findings.push(Finding::different("index-metadata", message));
+            findings.push(Finding::different(Code::IndexMetadata, message));
         }
         Ok(findings)
     }
 }
 
-/// On the changed safetensors whose names are not in `read`.
+/// Reports the changed safetensors files that are not in `read`.
 pub fn account_for_the_rest(changes: &Changes, conversions: &[Conversion], read: &HashSet<&String>) -> Vec<Finding> {
     let finding = |(path, change, set): (&str, Change, WeightSet)| {
         let what = format!("The pull request {} {path}", change.verb());
         let is_successor = |it: &Conversion| it.place == changes::split(path).0 && it.export.1.is_kin_of(&set);
         match change {
             Change::Removed if conversions.iter().any(is_successor) => {
-                Finding::note("changed-file", format!("{what}, whose place the compared safetensors take."))
+                Finding::note(Code::ChangedFile, format!("{what}, whose place the compared safetensors take."))
             }
             Change::Removed => {
-                Finding::different("changed-file", format!("{what}, and converts nothing in its place."))
+                Finding::different(Code::ChangedFile, format!("{what}, and converts nothing in its place."))
             }
             _ if set.is_sharded() && !set.is_index() => {
-                Finding::different("unchecked-file", format!("{what}, a shard that no compared index lists."))
+                Finding::different(Code::UncheckedFile, format!("{what}, a shard that no compared index lists."))
             }
             _ => Finding::different(
-                "no-source",
+                Code::NoSource,
                 format!(
                     "{what}, but the base branch has no PyTorch weights of that name and variant to compare it with."
                 ),
@@ -191,8 +195,8 @@ pub fn account_for_the_rest(changes: &Changes, conversions: &[Conversion], read:
 
 /// Joins the reports of the conversions. With several, each name and message says which it is about.
 pub fn gather(conversions: &[Conversion], mut parts: Vec<Report>, whole: &mut Report) {
-    // A pattern need only match in one of them.
-    let is_idle_pattern = |finding: &mut Finding| finding.code == "unused-pattern";
+    // A pattern need only match in one of the conversions.
+    let is_idle_pattern = |finding: &mut Finding| finding.code == Code::UnusedPattern;
     let idle = parts.iter_mut().map(|part| part.findings.extract_if(.., is_idle_pattern).collect_vec());
     let idle_in_all = idle.reduce(|kept, more| kept.into_iter().filter(|finding| more.contains(finding)).collect());
     whole.findings.extend(idle_in_all.into_iter().flatten());

@@ -1,26 +1,26 @@
-//! Judges one row against another, value by value.
+//! Compares two prediction rows value by value.
 
 use itertools::{EitherOrBoth, Itertools};
+use samemodel_base::fault::Result;
+use samemodel_base::names::counted;
+use samemodel_tensor::measure::Difference;
+use samemodel_tensor::model::Number;
 
 use super::terms::{Terms, UNNAMED};
-use crate::fault::Result;
-use crate::measure::Difference;
-use crate::model::Number;
-use crate::names::counted;
 use crate::predictions::{Leaf, Scalar, Table};
 use crate::report::Status;
 
-/// Characters shown before and after the place where two long texts part.
+/// Characters shown before and after the first difference between two long texts.
 const CONTEXT: [usize; 2] = [20, 50];
 
-/// What the values of one or more rows came to.
+/// Comparison statistics for one or more rows.
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
     pub values: u64,
-    /// Those that are null, NaN or empty on both sides.
+    /// Values that are null, NaN or empty on both sides.
     pub void: u64,
     pub failed: u64,
-    /// The failures that no tolerance would mend.
+    /// Failures that no tolerance could fix.
     pub hopeless: u64,
     pub numbers: Difference,
 }
@@ -38,7 +38,7 @@ impl Figures {
 pub struct Outcome {
     pub status: Status,
     pub figures: Figures,
-    /// The first of the worst values in words, if they were asked for.
+    /// A description of the first worst value, if requested.
     pub remark: String,
 }
 
@@ -50,7 +50,7 @@ pub struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     pub fn new(tables: [&'a Table; 2], terms: &'a Terms) -> Result<Self> {
-        // A bare answer stands for the one field that counts on the other side.
+        // An unnamed answer is matched with the only selected field on the other side.
         let mut paths = Vec::new();
         for table in tables {
             paths.extend(table.leaves(0)?.into_iter().map(|leaf| leaf.path));
@@ -77,7 +77,7 @@ impl<'a> Judge<'a> {
         let mut outcome = Outcome { status: Status::Identical, figures: Figures::default(), remark: String::new() };
         for pair in sides[0].iter().merge_join_by(&sides[1], |a, b| a.path.cmp(&b.path)) {
             let status = self.values(pair.map_any(|it| &it.value, |it| &it.value), &mut outcome.figures);
-            // An id that is compared as a field is still no answer.
+            // An id does not count as an answer, even when it is compared as a field.
             let is_id = self.terms.id_field.is(&pair.into_left().path);
             outcome.figures.values += u64::from(pair.is_both() && !is_id);
             if status > outcome.status {
@@ -142,7 +142,7 @@ impl<'a> Judge<'a> {
         if are_integers == [false; 2] && (is_shortened(0) || is_shortened(1)) {
             return Status::Equivalent;
         }
-        // Many writers print the float 1.0 as 1, so only two integers are held to be exact.
+        // Many writers print the float 1.0 as 1, so exact equality is required only between two integers.
         let is_exact = are_integers == [true; 2] || reals[0] == reals[1];
         let [expected, actual] = if is_exact { numbers } else { reals.map(Number::Real) };
         let difference = Difference::of_numbers(expected, actual, self.terms.tolerance);
@@ -168,7 +168,7 @@ fn is_respelled(expected: &Scalar, actual: &Scalar) -> bool {
         if ours != theirs && !expected.is_void() && ours.replace(',', ".") != theirs.replace(',', "."))
 }
 
-/// Opens the cells that hold lists, unless the other side has text in their place.
+/// Parses cells that hold lists, unless the other side has text there.
 fn split_cells(sides: &mut [Vec<Leaf>; 2]) {
     let is_cell = |leaf: &Leaf| matches!(leaf.value, Scalar::Cell { .. });
     let are_cells = sides.each_ref().map(|leaves| leaves.iter().any(is_cell));
@@ -201,7 +201,7 @@ fn remark(pair: EitherOrBoth<&Leaf>) -> String {
     }
 }
 
-/// Long texts are shown where they part.
+/// Long texts are cut to the part around their first difference.
 fn excerpts(values: [&Scalar; 2]) -> [String; 2] {
     let [Some(ours), Some(theirs)] = values.map(Scalar::as_id) else { return values.map(Scalar::to_string) };
     let shared = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();

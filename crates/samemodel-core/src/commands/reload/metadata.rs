@@ -1,11 +1,11 @@
-//! What a file holds beside its rows. It may be a score or more answers, so it counts unless the user leaves it out.
+//! Compares the non-row content of prediction files. It may hold scores or answers, so it counts unless ignored.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
 
 use super::answer::Judge;
 use super::terms::Terms;
-use crate::fault::Result;
-use crate::names;
 use crate::predictions::Table;
 use crate::report::{Finding, Status};
 
@@ -14,7 +14,7 @@ pub fn compare(tables: [&Table; 2], terms: &Terms) -> Result<Option<Finding>> {
         && was != is
     {
         return Ok(Some(Finding::different(
-            "metadata",
+            Code::Metadata,
             format!("The rows were under `{was}`, and are now under `{is}`."),
         )));
     }
@@ -25,9 +25,9 @@ pub fn compare(tables: [&Table; 2], terms: &Terms) -> Result<Option<Finding>> {
             let message = format!("Beside the rows, {}.", outcome.remark);
             Ok(match outcome.status {
                 Status::Different => {
-                    Some(Finding::different("metadata", message + " If that may change, name it with --ignore."))
+                    Some(Finding::different(Code::Metadata, message + " If that may change, name it with --ignore."))
                 }
-                Status::Close => Some(Finding::close("metadata", message)),
+                Status::Close => Some(Finding::close(Code::Metadata, message)),
                 _ => None,
             })
         }
@@ -36,7 +36,7 @@ pub fn compare(tables: [&Table; 2], terms: &Terms) -> Result<Option<Finding>> {
             let paths = paths.filter(|path| terms.selection.takes(path, &[])).collect_vec();
             let paths = names::summary(&paths.iter().map(String::as_str).collect_vec());
             let message = format!("Not compared, since only {} has them beside its rows: {paths}.", lone.file);
-            Ok((!paths.is_empty()).then(|| Finding::warning("metadata", message)))
+            Ok((!paths.is_empty()).then(|| Finding::warning(Code::Metadata, message)))
         }
         [None, None] => Ok(None),
     }

@@ -3,18 +3,18 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 use rayon::prelude::*;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::counted;
 
 use super::answer::{Figures, Judge};
 use super::terms::Terms;
-use crate::fault::Result;
 use crate::judge;
-use crate::names::counted;
 use crate::predictions::{Strings, Table};
-use crate::report::{Entry, Finding, Report, Status, Step};
+use crate::report::{Entry, Finding, Report, Status, Step, Verdict};
 
 /// Rows of each status that get an entry. The rest are only counted.
 const ENTRIES: usize = 1000;
-/// Differing answers that are put into words.
+/// How many differing answers are described in findings.
 const WORDED: usize = 20;
 const ROWS_PER_TASK: usize = 4096;
 
@@ -23,7 +23,7 @@ type Link = [Option<usize>; 2];
 
 #[derive(Default)]
 struct Tally {
-    /// For each status, how many rows have it and the first of them.
+    /// For each status, the number of rows that have it and the first few of them.
     rows: HashMap<Status, (u64, Vec<Link>)>,
     figures: Figures,
 }
@@ -57,7 +57,7 @@ pub fn compare(tables: [&Table; 2], terms: &Terms, report: &mut Report) -> Resul
     let [expected, actual] = tables.map(|table| table.ids.as_ref());
     if expected.is_some() != actual.is_some() {
         let message = "Only one of the files has ids. If that is meant, --ignore id compares the answers by position.";
-        report.findings.push(Finding::different("ids", message));
+        report.findings.push(Finding::different(Code::Ids, message));
     }
     let judge = Judge::new(tables, terms)?;
     let comparison = Comparison { tables, ids: expected.zip(actual).map(Into::into), judge, terms };
@@ -70,7 +70,10 @@ pub fn compare(tables: [&Table; 2], terms: &Terms, report: &mut Report) -> Resul
     report.findings.extend(comparison.unpaired(&tally));
     report.findings.extend(comparison.order(&links));
     report.findings.extend(super::metadata::compare(tables, terms)?);
-    report.findings.extend(doubts(tables, &tally));
+    report.findings.extend(super::doubts::units(tables, terms));
+    if report.findings.iter().all(|finding| finding.verdict != Some(Verdict::Different)) {
+        report.findings.extend(super::doubts::of_agreement(tables, &tally.figures, terms)?);
+    }
     report.findings.extend(comparison.notes(&tally)?);
     Ok(())
 }
@@ -98,7 +101,7 @@ impl Comparison<'_> {
         self.id(link).map_or_else(|| format!("row {}", link[0].or(link[1]).unwrap_or_default() + 1), str::to_owned)
     }
 
-    /// The keys of an object are as much its fields as its ids, so `--ignore` may name one.
+    /// The keys of an object can be read as ids or as fields, so `--ignore` may name one.
     fn is_ignored(&self, link: Link) -> bool {
         self.tables.iter().any(|table| table.is_keyed())
             && self.id(link).is_some_and(|id| self.terms.selection.ignores(id))
@@ -132,7 +135,7 @@ impl Comparison<'_> {
                 let Figures { numbers, failed, values, .. } =
                     self.judge.rows([expected, actual], self.id(link), false)?.figures;
                 stats = numbers.values_differ.then(|| judge::stats(&numbers, &[values], self.terms.tolerance));
-                // These would speak of the numbers that differ alone.
+                // Cleared, since these statistics would cover only the numbers that differ.
                 stats.iter_mut().for_each(|it| (it.mismatched, it.first_index, it.cosine) = (failed, None, None));
             }
             let via = (status == Status::Equivalent).then_some(Step::Cast).into_iter().collect();
@@ -163,8 +166,9 @@ impl Comparison<'_> {
     fn differences(&self, tally: &Tally) -> Result<Vec<Finding>> {
         let (count, links) = tally.of(Status::Different);
         let summary = format!("{count} of {} differ.", counted(self.tables[0].len(), "answer"));
-        let summary = (count > 1).then(|| Ok(Finding::different("answers", summary)));
-        let first = links.iter().take(WORDED).map(|&link| Ok(Finding::different("different", self.in_words(link)?)));
+        let summary = (count > 1).then(|| Ok(Finding::different(Code::Answers, summary)));
+        let first =
+            links.iter().take(WORDED).map(|&link| Ok(Finding::different(Code::Different, self.in_words(link)?)));
         summary.into_iter().chain(first).collect()
     }
 
@@ -174,7 +178,7 @@ impl Comparison<'_> {
             let (count, links) = tally.of(status);
             let first = links.iter().take(6).map(|&link| format!("{:.80}", self.name(link))).join(", ");
             let rest = if count > 6 { format!(" and {} more", count - 6) } else { String::new() };
-            Finding::different(&status.to_string(), format!("{} {fault}: {first}{rest}", counted(count, "row")))
+            Finding::different(status.code(), format!("{} {fault}: {first}{rest}", counted(count, "row")))
         })
     }
 
@@ -187,41 +191,26 @@ impl Comparison<'_> {
             self.name(before),
             self.name(after)
         );
-        Some(Finding::different("order", message))
+        Some(Finding::different(Code::Order, message))
     }
 
     fn notes(&self, tally: &Tally) -> Result<Vec<Finding>> {
         let pairing = if self.ids.is_some() { self.terms.id_field.name() } else { "position" };
         let values = counted(tally.figures.values, "value");
-        let mut notes = vec![Finding::note("rows", format!("Rows were paired by {pairing}, and {values} compared."))];
+        let mut notes =
+            vec![Finding::note(Code::Rows, format!("Rows were paired by {pairing}, and {values} compared."))];
         if let (count, [first, ..]) = tally.of(Status::Equivalent) {
             let (rows, example) = (counted(count, "row"), self.in_words(*first)?);
             notes.push(Finding::note(
-                "steps",
+                Code::Steps,
                 format!("Equal numbers are spelled differently in {rows}, such as {example}."),
             ));
         }
         if tally.figures.numbers.values_differ && tally.figures.hopeless == 0 {
             let smallest = judge::at_least(tally.figures.numbers.max_absolute);
             let message = format!("The smallest tolerance that would pass these values is --atol {smallest}.");
-            notes.push(Finding::note("tolerance", message));
+            notes.push(Finding::note(Code::Tolerance, message));
         }
         Ok(notes)
     }
-}
-
-/// Reasons why agreement would prove little.
-fn doubts([expected, actual]: [&Table; 2], tally: &Tally) -> Option<Finding> {
-    let Figures { values, void, failed, .. } = tally.figures;
-    if values == 0 && failed == 0 && tally.of(Status::Missing).0 == 0 {
-        return Some(super::nothing_compared());
-    }
-    if values > 0 && void >= values {
-        let message = "Every answer is NaN, null or empty on both sides, which proves little. Check the model.";
-        return Some(Finding::warning("no-answers", message));
-    }
-    let have_moved =
-        expected.blank_lines.len() == actual.blank_lines.len() && expected.blank_lines != actual.blank_lines;
-    let message = "Blank lines were skipped, and stand in other places. If they are empty answers, save JSON Lines.";
-    have_moved.then(|| Finding::warning("blank-lines", message))
 }

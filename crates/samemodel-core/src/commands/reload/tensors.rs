@@ -1,25 +1,38 @@
-//! Judges two files of tensors name by name.
+//! Compares two files of prediction tensors by name.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_tensor::measure::{Meter, Survey};
+use samemodel_tensor::model::{Item, Model};
 
 use super::terms::{Terms, UNNAMED};
-use crate::fault::Result;
 use crate::judge;
-use crate::measure::Meter;
-use crate::model::{Item, Model};
 use crate::pairing::{Expected, Pair, Work};
 use crate::report::{Finding, Report, Status};
 
 pub fn compare([expected, actual]: [&Model; 2], terms: &Terms, report: &mut Report) -> Result<()> {
     let pairs = links(expected, actual).into_iter().map(|link| pair(link, terms)).collect_vec();
-    let judgement = judge::judge(&pairs, expected, terms.tolerance, &Meter::new(terms.progress.clone()))?;
+    let meter = Meter::new(terms.progress.clone());
+    let judgement = judge::judge(&pairs, expected, terms.tolerance, &meter)?;
     let is_answer = |pair: &Pair| {
         matches!(pair.work, Work::Compare { actual, .. } if actual.tensor().is_none_or(|it| it.elements() > 0))
             && pair.export.and_then(|name| name.rsplit('.').next()).is_some_and(|key| !terms.id_field.is(key))
     };
     if !pairs.iter().any(is_answer) && judgement.entries.iter().all(|entry| entry.status != Status::Missing) {
         report.findings.push(super::nothing_compared());
+    }
+    if judgement.entries.iter().all(|entry| entry.status != Status::Different) {
+        let answers = pairs.iter().filter_map(|pair| match pair.work {
+            Work::Compare { actual, .. } => Some((pair.export?, actual.tensor().filter(|it| it.is_readable())?)),
+            _ => None,
+        });
+        let answers = answers.collect_vec();
+        let surveys =
+            answers.iter().map(|&(_, tensor)| Survey { tensor, moments: false, checksum: false }).collect_vec();
+        let mut profiles = answers.iter().zip(meter.profiles(&surveys)?);
+        let void = profiles.find(|((_, tensor), profile)| profile.nans > 0 && profile.nans >= tensor.elements());
+        report.findings.extend(void.map(|((name, _), _)| super::doubts::only_nans(name)));
     }
     report.findings.extend(judgement.findings.into_iter().filter_map(of_predictions));
     report.entries.extend(judgement.entries);
@@ -52,10 +65,10 @@ fn pair<'m>(link: [Option<&'m Item>; 2], terms: &Terms) -> Pair<'m> {
     Pair { sources: link[0].map(|_| name).into_iter().collect(), export: link[1].map(|_| name), via: Vec::new(), work }
 }
 
-/// The judge speaks of weights: of a source and an export, of training, and of flags that only `compare` has.
+/// Adapts a finding to predictions. The judge's wording assumes weights, training and `compare` flags.
 fn of_predictions(mut finding: Finding) -> Option<Finding> {
     let is_for_compare =
-        finding.code == "advice" && finding.message.contains("--allow-") || finding.message.contains("--rename");
+        finding.code == Code::Advice && ["--allow-", "--rename"].iter().any(|flag| finding.message.contains(flag));
     let wording = [
         (", as by training", ""),
         (", as if initialised again", ""),

@@ -1,13 +1,14 @@
-//! The options of `reload`, as its stages use them.
+//! Converts the options of `reload` into the values that its stages use.
+
+use samemodel_base::bytes::Bytes;
+use samemodel_base::fault::Result;
+use samemodel_base::progress::Progress;
+use samemodel_tensor::measure::Tolerance;
 
 use super::ReloadOptions;
-use crate::bytes::Bytes;
-use crate::fault::Result;
-use crate::measure::Tolerance;
 use crate::predictions::{IdField, Predictions, Selection, Table};
-use crate::progress::Progress;
 
-/// What an answer without a name is called, where the other side has no name for it either.
+/// The name of an answer that is unnamed on both sides.
 pub const UNNAMED: &str = "prediction";
 
 pub struct Terms<'a> {
@@ -44,7 +45,7 @@ impl<'a> Terms<'a> {
         Ok(table)
     }
 
-    /// Ids count whatever `--field` says.
+    /// Ids are selected regardless of `--field`.
     pub fn takes(&self, path: &str, scopes: &[&str]) -> bool {
         self.selection.takes(path, scopes) || self.pairs_by_id && self.id_field.is(path)
     }

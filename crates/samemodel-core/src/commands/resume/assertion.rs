@@ -1,11 +1,13 @@
-//! `--assert GLOB=VALUE`: a value that the final checkpoint must hold.
+//! Implements `--assert GLOB=VALUE`, which requires a value in the final checkpoint.
+
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::{Dtype, Item, Number, Plain, Tensor, Value};
 
 use super::checkpoint::Checkpoint;
-use crate::fault::{Fault, Result};
-use crate::measure::Meter;
-use crate::model::{Dtype, Item, Number, Plain, Tensor, Value};
 use crate::report::{Finding, StateKind};
-use crate::{names, training};
+use crate::training;
 
 pub struct Assertion<'a> {
     pattern: &'a str,
@@ -15,7 +17,8 @@ pub struct Assertion<'a> {
 impl<'a> Assertion<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
         let parts = text.split_once('=').filter(|(pattern, _)| !pattern.is_empty());
-        let wrong = || Fault::error("usage", format!("--assert takes GLOB=VALUE, such as '*step=203', not '{text}'."));
+        let wrong =
+            || Fault::error(Code::Usage, format!("--assert takes GLOB=VALUE, such as '*step=203', not '{text}'."));
         parts.map(|(pattern, value)| Self { pattern, value }).ok_or_else(wrong)
     }
 
@@ -23,12 +26,12 @@ impl<'a> Assertion<'a> {
     pub fn check(&self, checkpoint: &Checkpoint) -> Result<Finding> {
         let Self { pattern, value } = self;
         let matches = checkpoint.package.model.items.iter().filter(|item| item.is_called(pattern));
-        // A log holds every earlier step too, and a trainer's arguments say what was asked for, not what was done.
+        // Logs also hold earlier steps, and a trainer's arguments record the requested values, not the final state.
         let (logged, live): (Vec<_>, Vec<_>) = matches.partition(|item| {
             training::kind_of(item) == StateKind::Bookkeeping || item.name.ends_with(".best_global_step")
         });
         let mut items = if live.is_empty() { logged } else { live };
-        // `*step=203` is not about a flag such as `logging_first_step`.
+        // `*step=203` is not meant to match a flag such as `logging_first_step`.
         let is_flag = |item: &&Item| matches!(item.value, Value::Plain(Plain::Bool(_)));
         if value.parse::<f64>().is_ok() && !items.iter().all(is_flag) {
             items.retain(|item| !is_flag(item));
@@ -44,11 +47,11 @@ impl<'a> Assertion<'a> {
         let asked = format!("--assert '{pattern}={value}'");
         let names: Vec<_> = items.iter().map(|item| item.name.as_str()).collect();
         Ok(if items.is_empty() {
-            Finding::error("assert", format!("{asked} matches nothing in {}.", checkpoint.path.display()))
+            Finding::error(Code::Assert, format!("{asked} matches nothing in {}.", checkpoint.path.display()))
         } else if failing.is_empty() {
-            Finding::note("assert", format!("{asked} holds for {}.", names::summary(&names)))
+            Finding::note(Code::Assert, format!("{asked} holds for {}.", names::summary(&names)))
         } else {
-            Finding::different("assert", format!("{asked} fails: {}.", names::first_few(&failing)))
+            Finding::different(Code::Assert, format!("{asked} fails: {}.", names::first_few(&failing)))
         })
     }
 

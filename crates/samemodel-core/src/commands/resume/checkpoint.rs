@@ -1,23 +1,24 @@
-//! The checkpoint that one run saved.
+//! Finds and opens the checkpoint that a training run saved.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::progress::Progress;
+use samemodel_base::{glob, limits, names};
+use samemodel_store::Locator;
+use samemodel_tensor::measure::{Claim, Difference, Meter, Survey, Tolerance};
+use samemodel_tensor::model::{Item, Number, Plain, Value};
 
-use crate::bytes::Locator;
-use crate::fault::{Fault, Result};
-use crate::measure::{Claim, Difference, Meter, Survey, Tolerance};
-use crate::model::{Item, Number, Plain, Value};
 use crate::package::{Package, Selection};
-use crate::progress::Progress;
-use crate::{glob, limits, names, training};
+use crate::training;
 
 pub struct Checkpoint {
     pub path: PathBuf,
     pub package: Package,
     pub meter: Meter,
-    /// The ways in which the run may have written down the path that it started from.
+    /// The spellings under which the run may have recorded the path of its starting checkpoint.
     pub origins: Vec<String>,
     /// The run's `{steps}`.
     pub steps: u64,
@@ -25,7 +26,7 @@ pub struct Checkpoint {
 
 /// The checkpoint among what a run wrote to `out`.
 pub fn find(out: &Path, pattern: Option<&str>, run: &str) -> Result<PathBuf> {
-    let nothing = |what: String| Fault::error("nothing-saved", format!("The {run} run saved {what}."));
+    let nothing = |what: String| Fault::error(Code::NothingSaved, format!("The {run} run saved {what}."));
     match (pattern, &children(out)?[..]) {
         (_, []) => Err(nothing("nothing in {out}. Make the command save there when it stops".to_owned())),
         (None, [only]) => Ok(only.clone()),
@@ -36,7 +37,7 @@ pub fn find(out: &Path, pattern: Option<&str>, run: &str) -> Result<PathBuf> {
             while let Some(path) = pending.pop() {
                 let name = relative(&path);
                 if [pattern.trim_end_matches('/'), &format!("*/{pattern}")].iter().any(|it| glob::matches(it, &name)) {
-                    // Digits compare as numbers once the longer run counts as the greater.
+                    // Comparing the digit count first makes the names sort numerically.
                     let digits = names::number_spans(&name).map(|span| name[span].trim_start_matches('0').to_owned());
                     found.push((digits.map(|digits| (digits.len(), digits)).collect_vec(), path));
                 } else if path.is_dir() {
@@ -58,8 +59,9 @@ fn children(folder: &Path) -> Result<Vec<PathBuf>> {
 
 impl Checkpoint {
     pub fn open(path: PathBuf, origin: &Path, steps: u64, progress: &Progress) -> Result<Self> {
-        let (meter, selection) = (Meter::new(progress.clone()), Selection { all_files: true, variant: None });
-        let package = crate::commands::open_with(&Locator::new(false, progress), &path, &selection, &meter)?;
+        let (meter, selection) = (Meter::new(progress.clone()), Selection { all_files: true, ..Selection::default() });
+        let package =
+            crate::commands::open_with(&Locator::new(false, progress), &Default::default(), &path, &selection, &meter)?;
         let origins = origin.canonicalize().into_iter().chain([origin.to_owned()]);
         Ok(Self { path, package, meter, steps, origins: origins.map(|path| path.display().to_string()).collect() })
     }
@@ -70,7 +72,7 @@ impl Checkpoint {
         trained
     }
 
-    /// Whether `other` holds every one of these weights too. Files may be named after their step, so they do not count.
+    /// Whether `other` also holds all of these weights. File names are ignored, since they may contain the step.
     pub fn has_the_weights_of(&self, other: &Self, tolerance: Tolerance, ignore: &[String]) -> Result<bool> {
         let place = |item: &Item| match item.name_parts().last() {
             Some(inside_the_file) => inside_the_file.to_owned(),
@@ -80,7 +82,7 @@ impl Checkpoint {
         'weights: for item in self.trained(ignore) {
             let alike = candidates.get(&names::template(&place(item))).map_or(&[][..], Vec::as_slice);
             let namesakes = alike.iter().copied().filter(|it| place(it) == place(item)).collect_vec();
-            // A file of one bare array has only its own name, which may hold the step.
+            // A bare array is named after its file, and that name may contain the step.
             for candidate in if namesakes.is_empty() { alike } else { &namesakes } {
                 if self.agree(&item.value, &candidate.value, tolerance)? {
                     continue 'weights;
@@ -103,14 +105,14 @@ impl Checkpoint {
         })
     }
 
-    /// NaN agrees with NaN, whatever was restored.
+    /// Rejects non-finite weights: NaN equals NaN, so they would match whether or not the state was restored.
     pub fn require_sound_weights(&self, ignore: &[String]) -> Result<()> {
         if self.trained(&[]).is_empty() {
             let message = format!(
                 "{} holds no weights in a format that can be read. Pick the checkpoint out with --saved.",
                 self.path.display()
             );
-            return Err(Fault::error("no-weights", message));
+            return Err(Fault::error(Code::NoWeights, message));
         }
         let mut unsound = Vec::new();
         for item in self.trained(ignore) {
@@ -133,6 +135,6 @@ impl Checkpoint {
              Make the run stable first.",
             names::summary(&unsound)
         );
-        Err(Fault::error("non-finite", message))
+        Err(Fault::error(Code::NonFinite, message))
     }
 }

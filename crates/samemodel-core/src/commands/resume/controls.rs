@@ -1,21 +1,22 @@
-//! The controls without which a comparison of two runs would prove nothing.
+//! Control checks that rule out a vacuous pass of `resume`.
 
 use std::time::Duration;
+
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names::{self, counted};
+use samemodel_tensor::measure::Tolerance;
 
 use super::ResumeOptions;
 use super::checkpoint::Checkpoint;
 use super::trial::Trial;
-use crate::fault::{Fault, Result};
-use crate::measure::Tolerance;
-use crate::names::{self, counted};
-use crate::report::{Entry, Finding, StateKind, Status};
+use crate::report::{Entry, StateKind, Status};
 use crate::training;
 
 const DETERMINISM: &str = "Seed every generator, call torch.use_deterministic_algorithms(True), fix the number of \
     threads and workers, and on a GPU set CUBLAS_WORKSPACE_CONFIG=:4096:8. Or allow the noise with --atol";
 
 impl Trial<'_> {
-    /// A run that saved nothing at the break, but only on starting, is repeated whole instead of resumed.
+    /// A run that saves only at startup, and not at the interruption, would be repeated in full instead of resumed.
     pub fn require_a_new_checkpoint(&self, interrupted: &Checkpoint) -> Result<()> {
         // The command may start from any format.
         let Ok(start) = Checkpoint::open(self.start.to_owned(), self.start, 0, &self.options.progress) else {
@@ -34,10 +35,10 @@ impl Trial<'_> {
              the command train, and save when it stops.",
             counted(self.options.stop_after, "step")
         );
-        Err(Fault::error("no-training", message))
+        Err(Fault::error(Code::NoTraining, message))
     }
 
-    /// Weights that stand still after the break would agree whatever was restored.
+    /// Weights that do not change after the interruption would match whether or not the state was restored.
     pub fn require_progress(&self, interrupted: &Checkpoint, whole: &Checkpoint) -> Result<()> {
         let ResumeOptions { steps, stop_after, ignore, .. } = self.options;
         if !whole.has_the_weights_of(interrupted, self.comparison.tolerance()?, ignore)? {
@@ -56,7 +57,7 @@ impl Trial<'_> {
             "The weights did not change{what} between step {stop_after} and step {steps} of the run, so it proves \
              nothing about resuming. {advice}."
         );
-        Err(Fault::error("no-training", message))
+        Err(Fault::error(Code::NoTraining, message))
     }
 
     pub fn require_determinism(&self, whole: &Checkpoint) -> Result<()> {
@@ -84,28 +85,29 @@ impl Trial<'_> {
             "Training is not deterministic, so nothing can be said of resuming: two uninterrupted runs differ in \
              {detail}"
         );
-        Err(Fault::error("not-deterministic", message))
+        Err(Fault::error(Code::NotDeterministic, message))
     }
 
-    /// A command that is told where to stop could train from scratch each time, and agree with itself. So it is run with
-    /// no checkpoint. One that then fails may still read only a config there, so it is asked to reach the break from the
-    /// final checkpoint, which a command that resumes cannot do.
+    /// A command could ignore its checkpoint, train from scratch each time and still agree with itself, so it is run
+    /// without one. If that fails, it may still read only a config from the checkpoint. So it is also asked to reach
+    /// the interruption step from the final checkpoint, which a command that really resumes cannot do.
     pub fn require_checkpoint_matters(
         &self,
         interrupted: &Checkpoint,
         whole: &Checkpoint,
         usual_time: Duration,
-    ) -> Result<Option<Finding>> {
+    ) -> Result<()> {
         let empty = self.runner.make_folder("control", "nothing")?;
         let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
-        // From scratch to a late step could take days, while a command that ignores its checkpoint takes as long as ever.
+        // Training from scratch to a late step could take days, whereas a command that ignores its checkpoint takes its
+        // usual time.
         let limit = (5 * usual_time).max(Duration::from_secs(30));
         let controls = [
             ("control", &nothing, whole, "with no checkpoint to read"),
             ("second-control", &whole.path, interrupted, "whichever checkpoint it is given"),
         ];
         for (run, from, like, how) in controls {
-            // Only the weights tell: such a command may still record which checkpoint it was given.
+            // Compare only the weights: such a command may still record which checkpoint it was given.
             match self.train(run, from, 0..like.steps, Some(limit)) {
                 Ok(control)
                     if like.has_the_weights_of(&control, self.comparison.tolerance()?, &self.options.ignore)? =>
@@ -115,25 +117,25 @@ impl Trial<'_> {
                      {{checkpoint}}, and fail when that is missing; or start from a checkpoint that has been \
                      trained."
                     );
-                    return Err(Fault::error("checkpoint-unused", message));
+                    return Err(Fault::error(Code::CheckpointUnused, message));
                 }
                 Ok(_) => break,
-                Err(fault) if matches!(fault.code, "command-failed" | "nothing-saved") => {}
-                Err(fault) if fault.code == "timeout" => {
+                Err(fault) if matches!(fault.code, Code::CommandFailed | Code::NothingSaved) => {}
+                Err(fault) if fault.code == Code::Timeout => {
                     let message = format!(
-                        "The {run} run took too long and was stopped, so it is likely but not proved that the command \
-                     reads its checkpoint."
+                        "The {run} run took too long and was stopped, so it is not proved that the command reads its \
+                         checkpoint. Make it fail at once when {{checkpoint}} is missing, or lies beyond {{stop}}."
                     );
-                    return Ok(Some(Finding::warning("checkpoint-unused", message)));
+                    return Err(Fault::error(Code::CheckpointUnused, message));
                 }
                 Err(fault) => return Err(fault),
             }
         }
-        Ok(None)
+        Ok(())
     }
 }
 
-/// A command that saves as it goes leaves more checkpoints after a longer run, which is no fault of resuming.
+/// A command that saves periodically leaves more checkpoints after a longer run, which is not a resume bug.
 pub fn require_one_checkpoint(checkpoints: [&Checkpoint; 2], entries: &[Entry]) -> Result<()> {
     let [whole, resumed] = checkpoints.map(|checkpoint| {
         let root = checkpoint.path.display().to_string();
@@ -148,7 +150,7 @@ pub fn require_one_checkpoint(checkpoints: [&Checkpoint; 2], entries: &[Entry]) 
                 "The uninterrupted run saved more checkpoints than the resumed one, such as {file}. Pick the last \
                  with --saved, as in --saved 'checkpoint-*'."
             );
-            Err(Fault::error("several-checkpoints", message))
+            Err(Fault::error(Code::SeveralCheckpoints, message))
         }
         _ => Ok(()),
     }

@@ -1,31 +1,32 @@
-//! Does interrupted training end where uninterrupted training does?
+//! The `resume` command: checks that interrupted and uninterrupted training end in the same state.
 
 mod assertion;
 mod checkpoint;
 mod controls;
-mod levelling;
+mod normalise;
 mod options;
 mod trial;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-pub use options::ResumeOptions;
+use samemodel_base::fault::{Fault, Result};
 
 use self::assertion::Assertion;
 use self::trial::Trial;
 use super::receipt::{self, Request};
-use crate::fault::{Fault, Result};
+use crate::options::ResumeOptions;
 use crate::process::{CommandLine, Runner};
-use crate::report::{Report, Verdict};
+use crate::report::{Proof, Report, Verdict};
 
 /// Trains with `command` from the checkpoint `from`, once straight through and once with a restart, and compares the
 /// two final checkpoints whole. The command takes the placeholders that docs/resume.md lists.
 pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &ResumeOptions) -> Report {
     let words: Vec<OsString> = command.iter().map(Into::into).collect();
     let (comparison, mut runner) = (options.comparison(), None);
-    let request = Request::new(&options.receipt, &options.progress, || options.in_force());
+    let request = Request::new(&options.receipt, &options.progress, Ok(serde_json::json!(options)));
     let mut report = receipt::run("resume", Verdict::Identical, comparison.gate(), request, |report, evidence| {
+        report.proves([Proof::Weights, Proof::TrainingState]);
         let command = CommandLine::new(&words)?;
         options.validate(command)?;
         comparison.tolerance()?;

@@ -1,18 +1,19 @@
-//! The runs of `resume`, and their comparison.
+//! Performs the training runs of `resume` and compares their checkpoints.
 
 use std::ffi::OsStr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::{self, counted};
+
 use super::ResumeOptions;
 use super::assertion::Assertion;
 use super::checkpoint::{self, Checkpoint};
 use super::controls::require_one_checkpoint;
-use super::levelling;
+use super::normalise;
 use crate::commands::CompareOptions;
 use crate::commands::comparer::Comparer;
-use crate::fault::Result;
-use crate::names::{self, counted};
 use crate::process::{CommandLine, Runner};
 use crate::receipt::Evidence;
 use crate::report::{Entry, Finding, Gate, Report, Verdict};
@@ -46,7 +47,7 @@ impl Trial<'_> {
                 explain(&mut outcome);
             }
             verdict if verdict.is_pass() && self.command.uses("stop") => {
-                outcome.findings.extend(self.require_checkpoint_matters(&interrupted, &whole, usual_time)?);
+                self.require_checkpoint_matters(&interrupted, &whole, usual_time)?;
             }
             _ => {}
         }
@@ -59,7 +60,7 @@ impl Trial<'_> {
              process.",
             counted(steps, "step")
         );
-        report.findings.push(Finding::note("runs", message));
+        report.findings.push(Finding::note(Code::Runs, message));
         report.findings.append(&mut outcome.findings);
         report.entries = outcome.entries;
         for assertion in assertions {
@@ -92,7 +93,8 @@ impl Trial<'_> {
 
     pub fn compare(&self, source: &Checkpoint, export: &Checkpoint) -> Result<Report> {
         let runs = ["uninterrupted", "interrupted", "resumed", "repeated"];
-        let (packages, bookkeeping) = levelling::level([source, export], &runs.map(|run| self.runner.folder_name(run)));
+        let (packages, bookkeeping) =
+            normalise::normalise([source, export], &runs.map(|run| self.runner.folder_name(run)));
         let mut comparer = Comparer::new(self.comparison)?;
         (comparer.same_loader, comparer.is_training_run) = (true, true);
         let mut report = Report::open("resume");
@@ -102,18 +104,19 @@ impl Trial<'_> {
         if !bookkeeping.is_empty() {
             let names: Vec<_> = bookkeeping.iter().map(Entry::name).collect();
             let message = format!("The trainer's bookkeeping differs, as expected: {}.", names::summary(&names));
-            report.findings.push(Finding::note("bookkeeping", message));
+            report.findings.push(Finding::note(Code::Bookkeeping, message));
         }
         report.entries.extend(bookkeeping);
         Ok(report.conclude(Verdict::Identical, Gate::default()))
     }
 }
 
-/// Puts the causes first, and the drift in one line. No tolerance or rule cures lost state, so that advice goes.
+/// Lists the causes first and summarises the drift in one line. Drops advice on tolerances and rules, which cannot fix
+/// lost state.
 fn explain(outcome: &mut Report) {
     let Some(diagnosis) = training::diagnose(&outcome.entries) else { return };
-    outcome.findings.retain(|finding| !matches!(finding.code.as_str(), "drift" | "advice" | "proposed-rule"));
-    let causes = diagnosis.causes.into_iter().map(|cause| Finding::different("not-restored", cause));
-    let consequences = diagnosis.consequences.map(|text| Finding::different("drifted", text));
+    outcome.findings.retain(|finding| !matches!(finding.code, Code::Drift | Code::Advice | Code::ProposedRule));
+    let causes = diagnosis.causes.into_iter().map(|cause| Finding::different(Code::NotRestored, cause));
+    let consequences = diagnosis.consequences.map(|text| Finding::different(Code::Drifted, text));
     outcome.findings.splice(0..0, causes.chain(consequences));
 }

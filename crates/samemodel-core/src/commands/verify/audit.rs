@@ -1,11 +1,11 @@
-//! The files of a folder, held against their records.
+//! Checks the files of a folder against their records in a receipt.
 
-use crate::bytes::{Bytes, Folder};
-use crate::fault::Result;
-use crate::measure::Meter;
-use crate::receipt::FileRecord;
+use samemodel_base::bytes::{Bytes, Folder};
+use samemodel_base::fault::{Code, Result};
+use samemodel_tensor::measure::Meter;
+
 use crate::receipt::files::{self, Kind};
-use crate::receipt::location;
+use crate::receipt::{FileRecord, ModelRecord, location};
 use crate::report::Finding;
 
 #[derive(Default)]
@@ -29,20 +29,26 @@ impl<'r> Audit<'r> {
     pub fn check(&mut self, folder: &Folder, record: &'r FileRecord) -> Result<()> {
         if !self.check_if_present(folder, record)? {
             let name = location::join(&folder.name(), &record.path);
-            self.fail(record.kind, "missing-file", format!("{name} is missing."));
+            self.fail(record.kind, Code::MissingFile, format!("{name} is missing."));
         }
         Ok(())
     }
 
     /// Reports each file of `folder` that is not `known`.
-    pub fn look_for_additions(&mut self, folder: &Folder, known: impl Fn(&str) -> bool) -> Result<()> {
+    pub fn look_for_additions(
+        &mut self,
+        folder: &Folder,
+        record: &ModelRecord,
+        known: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         for (path, file) in files::open_others(folder, known)? {
             let added = format!("{} was added", file.name());
             match Kind::of(&path) {
-                Kind::Other => {
-                    self.findings.push(Finding::warning("added-file", format!("{added}, a file of no known use.")));
+                // The model's own code may read any file.
+                Kind::Other if !record.files.iter().any(|file| file.kind == Kind::Code) => {
+                    self.findings.push(Finding::warning(Code::AddedFile, format!("{added}, a file of no known use.")));
                 }
-                kind => self.fail(kind, "added-file", format!("{added}: the receipt does not cover it.")),
+                kind => self.fail(kind, Code::AddedFile, format!("{added}: the receipt does not cover it.")),
             }
         }
         Ok(())
@@ -55,19 +61,22 @@ impl<'r> Audit<'r> {
                 self.changed(file, record, "another SHA-256");
             }
         }
-        self.findings.sort_by(|one, other| (&one.code, &one.message).cmp(&(&other.code, &other.message)));
+        self.findings
+            .sort_by(|one, other| (one.code.as_str(), &one.message).cmp(&(other.code.as_str(), &other.message)));
         self.findings.dedup();
         Ok(self.findings)
     }
 
     fn changed(&mut self, file: &Bytes, record: &FileRecord, how: &str) {
-        self.fail(record.kind, "changed-file", format!("{} has changed: it has {how}.", file.name()));
+        self.fail(record.kind, Code::ChangedFile, format!("{} has changed: it has {how}.", file.name()));
     }
 
-    fn fail(&mut self, kind: Kind, code: &str, what: String) {
+    fn fail(&mut self, kind: Kind, code: Code, what: String) {
         self.findings.push(match kind {
             Kind::Document => Finding::note(code, format!("{what} No loader reads it.")),
-            _ if code == "added-file" => Finding::different(code, format!("{what} Remove it, or run the check again.")),
+            _ if code == Code::AddedFile => {
+                Finding::different(code, format!("{what} Remove it, or run the check again."))
+            }
             _ => Finding::different(code, format!("{what} Restore it, or run the check again.")),
         });
     }

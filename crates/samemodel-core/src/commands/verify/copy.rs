@@ -1,29 +1,34 @@
-//! Another copy of a receipt's model, in any format or sharding.
+//! Verifies another copy of a receipt's model, in any format or sharding.
 
 use std::path::Path;
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use samemodel_base::bytes::{Place, with_threads_for};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::model::Model;
 
 use super::Verifier;
 use super::audit::Audit;
-use crate::bytes::{Place, with_threads_for};
-use crate::fault::{Fault, Result};
-use crate::model::Model;
+use crate::commands::{self, stale_copies};
+use crate::judge::loadable;
 use crate::package::{Package, Selection};
-use crate::pairing::{self, ties};
+use crate::pairing::{self};
 use crate::receipt::files::{self, Kind};
 use crate::receipt::fingerprint::{Hashed, name_under};
 use crate::receipt::{Fingerprint, ModelRecord, location};
 use crate::report::{Finding, Report};
-use crate::{commands, names};
 
 impl Verifier {
     pub(super) fn check_copy(&self, location: &Path, report: &mut Report) -> Result<()> {
         let options = &self.receipt.options;
-        let selection = Selection { variant: options["variant"].as_str(), all_files: options["all_files"] == true };
+        let (variant, all_files) = (options["variant"].as_str(), options["all_files"] == true);
         for record in self.receipt.subjects() {
-            if let Some(copy) = crate::live::open(location).transpose()? {
+            let weights = record.files.iter().filter(|file| file.kind == Kind::Weights || file.kind == Kind::Other);
+            let recorded = weights.map(|file| (&*file.path, file.read)).collect_vec();
+            let selection = Selection { variant, all_files, recorded: &recorded };
+            if let Some(copy) = self.live.open(location).transpose()? {
                 commands::introduce(&copy, "model", location, report);
                 let others = record.files.iter().filter(|it| it.kind != Kind::Weights && it.kind.is_sought());
                 let others = others.map(|it| &it.path).collect_vec();
@@ -31,7 +36,7 @@ impl Verifier {
                     "A model in memory has no {}, so only its weights were checked.",
                     names::first_few(&others)
                 );
-                report.findings.extend((!others.is_empty()).then(|| Finding::warning("missing-file", message)));
+                report.findings.extend((!others.is_empty()).then(|| Finding::warning(Code::MissingFile, message)));
                 self.check_fingerprint(record, &copy.model, report)?;
                 continue;
             }
@@ -40,6 +45,14 @@ impl Verifier {
             let Some(place) = self.part_of(place, record, &mut report.findings)? else { continue };
             let copy = with_threads_for(place.folder().is_remote(), || Package::open(place, &selection, &self.meter))?;
             commands::introduce(&copy, "model", location, report);
+            // The receipt guarantees tensor names and settings only if it covers the settings files too.
+            if record.file.is_some() || record.folder.is_none() {
+                report.findings.extend(copy.loaded.iter().flat_map(|loaded| loaded.faults(|_| false)));
+                report.findings.extend(loadable::examine(&copy, true, &self.meter)?);
+            } else {
+                report.findings.extend(copy.unloadable.iter().cloned());
+            }
+            report.findings.extend(stale_copies::stale(&copy, false, self.meter.progress())?);
             self.check_other_files(record, &copy, is_folder, &mut report.findings)?;
             self.check_fingerprint(record, &copy.model, report)?;
             copy.confirm_unchanged()?;
@@ -60,11 +73,11 @@ impl Verifier {
             return Ok(Some(place));
         }
         let message = format!("{part} is missing. The receipt covers several conversions: name the whole repository.");
-        findings.push(Finding::different("missing-file", message));
+        findings.push(Finding::different(Code::MissingFile, message));
         Ok(None)
     }
 
-    /// The fingerprint stands for the weight files that are read. Every other file must be the same.
+    /// The fingerprint covers the weight files that are read. Every other file must be identical.
     fn check_other_files(
         &self,
         record: &ModelRecord,
@@ -79,7 +92,7 @@ impl Verifier {
             let others = paths.into_iter().filter(|it| Kind::of(it).is_sought() && !read.contains(it)).collect_vec();
             let message =
                 format!("The receipt is of weights alone, and says nothing of {}.", names::first_few(&others));
-            findings.extend((!others.is_empty()).then(|| Finding::warning("uncovered-file", message)));
+            findings.extend((!others.is_empty()).then(|| Finding::warning(Code::UncoveredFile, message)));
             return Ok(());
         }
         let mut audit = Audit::default();
@@ -88,13 +101,13 @@ impl Verifier {
                 audit.check(folder, file)?;
             } else if is_folder && !read.contains(&file.path) && !audit.check_if_present(folder, file)? && !file.read {
                 let message = format!("The copy lacks {}, weights that the check did not read either.", file.path);
-                findings.push(Finding::warning("missing-file", message));
+                findings.push(Finding::warning(Code::MissingFile, message));
             }
         }
         if is_folder {
             let recorded: HashSet<_> = record.files.iter().map(|file| &*file.path).collect();
             let is_read_as_weights = |path: &str| read.contains(path) && Kind::of_read(path) == Kind::Weights;
-            audit.look_for_additions(folder, |path| recorded.contains(path) || is_read_as_weights(path))?;
+            audit.look_for_additions(folder, record, |path| recorded.contains(path) || is_read_as_weights(path))?;
         }
         findings.extend(audit.finish(&self.meter)?);
         Ok(())
@@ -104,12 +117,12 @@ impl Verifier {
         let Some(expected) = record.fingerprint.as_ref().filter(|it| it.version == Fingerprint::VERSION) else {
             let message = "The receipt holds no fingerprint that this release can use. Verify the files that it \
                 names, without a MODEL.";
-            return Err(Fault::error("no-fingerprint", message));
+            return Err(Fault::error(Code::NoFingerprint, message));
         };
         let key = key_in(copy, record);
         if let Some(input) = report.inputs.last_mut().filter(|_| !key.is_empty()) {
             input.key = Some(key.to_owned());
-            report.findings.push(Finding::note("weight-set", format!("Only what is under `{key}` was checked.")));
+            report.findings.push(Finding::note(Code::WeightSet, format!("Only what is under `{key}` was checked.")));
         }
         let mut hashed = Hashed::read(copy, key, &self.meter)?;
         follow_head_ties(&mut hashed, copy, record);
@@ -119,17 +132,20 @@ impl Verifier {
             report.findings.push(Finding::different(code, message));
         };
         if found.blake3 != expected.blake3 {
-            differs("fingerprint", &format!("The fingerprint is not the receipt's{}", what_changed(&hashed, record)));
+            differs(
+                Code::Fingerprint,
+                &format!("The fingerprint is not the receipt's{}", what_changed(&hashed, record)),
+            );
         }
         if found.values != expected.values {
-            differs("values", "The values beside the tensors, such as a step or a rate, are not the receipt's");
+            differs(Code::Values, "The values beside the tensors, such as a step or a rate, are not the receipt's");
         }
         if found.graph != expected.graph {
-            differs("graph", "The ONNX graph is not the receipt's, or only one of the two has a graph");
+            differs(Code::Graph, "The ONNX graph is not the receipt's, or only one of the two has a graph");
         }
         if found.metadata != expected.metadata {
             differs(
-                "metadata",
+                Code::Metadata,
                 "The GGUF settings and tokenizer are not the receipt's, or only one of the two has any",
             );
         }
@@ -137,8 +153,8 @@ impl Verifier {
     }
 }
 
-/// The part of the copy that stands for the recorded model: all of it, the part that was checked, or the one container
-/// beside which there is only training state.
+/// The key under which the copy holds the recorded model: the root, the key that was checked, or the only container
+/// that is not training state.
 fn key_in<'a>(copy: &'a Model, record: &'a ModelRecord) -> &'a str {
     let weights = copy.items.iter().filter(|item| !pairing::is_training_state(item));
     let only_container = weights.map(|item| item.container()).all_equal_value().ok();
@@ -153,15 +169,15 @@ fn key_in<'a>(copy: &'a Model, record: &'a ModelRecord) -> &'a str {
 fn follow_head_ties<'a>(hashed: &mut Hashed<'a>, copy: &Model, record: &'a ModelRecord) {
     for tie in copy.head_ties.iter().filter(|tie| tie.tied) {
         let is = |test: fn(&str) -> bool, name: &str| name.strip_prefix(&tie.scope).is_some_and(test);
-        let embeddings = hashed.tensors.iter().filter(|(name, _)| is(ties::is_embedding, name));
+        let embeddings = hashed.tensors.iter().filter(|(name, _)| is(names::is_embedding, name));
         let embeddings = embeddings.map(|(_, hashed)| *hashed).unique_by(|(_, values)| *values);
         let Some(embedding) = embeddings.exactly_one().ok() else { continue };
         hashed.tensors.retain(|name, (tensor, values)| {
             let is_embedding =
                 (tensor.dtype, tensor.shape(), *values) == (embedding.0.dtype, embedding.0.shape(), embedding.1);
-            !(is_embedding && is(ties::is_head, name) && !record.tensors.contains_key(*name))
+            !(is_embedding && is(names::is_head, name) && !record.tensors.contains_key(*name))
         });
-        for head in record.tensors.keys().filter(|name| is(ties::is_head, name)) {
+        for head in record.tensors.keys().filter(|name| is(names::is_head, name)) {
             hashed.tensors.entry(head).or_insert(embedding);
         }
     }

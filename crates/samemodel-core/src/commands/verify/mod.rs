@@ -1,4 +1,4 @@
-//! Is this still the model that passed?
+//! The `verify` command: checks that a model still matches its receipt.
 
 mod audit;
 mod copy;
@@ -6,32 +6,21 @@ mod originals;
 
 use std::path::Path;
 
-use smart_default::SmartDefault;
+use samemodel_base::bytes::Place;
+use samemodel_base::fault::{Code, Fault};
+use samemodel_store::Locator;
+use samemodel_tensor::measure::Meter;
 
-use crate::bytes::{Locator, Place};
-use crate::fault::Fault;
-use crate::measure::Meter;
-use crate::progress::Progress;
+use crate::live::LiveModels;
+use crate::options::VerifyOptions;
 use crate::receipt::Receipt;
-use crate::report::{Finding, Gate, Report, Verdict};
+use crate::report::{Finding, Gate, Proof, Report, Verdict};
 
-/// The options of [`verify`].
-#[derive(Clone, Debug, SmartDefault)]
-#[non_exhaustive]
-pub struct VerifyOptions {
-    /// Do not pass with a warning, such as a source that is no longer there.
-    pub strict: bool,
-    /// Send the user's Hugging Face token, if there is one, to the Hub. On by default.
-    #[default(true)]
-    pub use_token: bool,
-    /// Watches or cancels the job.
-    pub progress: Progress,
-}
-
-/// What both ways of verifying work with.
+/// State shared by the verification of original files and of copies.
 struct Verifier {
     receipt: Receipt,
     locator: Locator,
+    live: LiveModels,
     meter: Meter,
 }
 
@@ -44,7 +33,7 @@ pub fn verify(receipt: impl AsRef<Path>, model: Option<&Path>, options: &VerifyO
             Place::File(file, folder) => (file, folder),
             Place::Folder(folder) => {
                 let message = format!("{} is a folder. Name the file that --receipt wrote first.", folder.name());
-                return Err(Fault::error("usage", message));
+                return Err(Fault::error(Code::Usage, message));
             }
         };
         let receipt = Receipt::read(&*file)?;
@@ -53,11 +42,14 @@ pub fn verify(receipt: impl AsRef<Path>, model: Option<&Path>, options: &VerifyO
         let story = format!("{} records a `{command}` by samemodel {version} at {started}", file.name());
         if !passed {
             let message = format!("{story} that did not pass (verdict {verdict}), so it vouches for nothing.");
-            report.findings.push(Finding::different("failed-receipt", message));
+            report.findings.push(Finding::different(Code::FailedReceipt, message));
             return Ok(());
         }
-        report.findings.push(Finding::note("receipt", format!("{story}, with the verdict {verdict}.")));
-        let verifier = Verifier { receipt, locator, meter: Meter::new(options.progress.clone()) };
+        report.findings.push(Finding::note(Code::Receipt, format!("{story}, with the verdict {verdict}.")));
+        report.scope.add_options(&receipt.options);
+        report.proves(if model.is_some() { [Proof::Weights] } else { [Proof::Files] });
+        let verifier =
+            Verifier { receipt, locator, live: options.live.clone(), meter: Meter::new(options.progress.clone()) };
         match model {
             Some(location) => verifier.check_copy(location, report),
             None => verifier.check_originals(&folder, report),

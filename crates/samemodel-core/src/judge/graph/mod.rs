@@ -1,15 +1,16 @@
-//! What can be wrong with the structure of a graph: the checks that onnx.checker makes by default.
+//! Validates the structure of an ONNX graph, with the default checks of onnx.checker.
 
 mod operators;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::names;
+use samemodel_tensor::model::graph::{Attribute, Graph, Kind, Node};
 
-use crate::model::graph::{Attribute, Graph, Kind, Node};
-use crate::names;
 use crate::report::Finding;
 
-/// One fault tends to bring many more.
+/// One error often causes many more.
 const MOST_REPORTED: usize = 20;
 
 pub fn examine(graph: &Graph) -> Vec<Finding> {
@@ -40,21 +41,21 @@ pub fn examine(graph: &Graph) -> Vec<Finding> {
     let rest = check.faults.len().saturating_sub(MOST_REPORTED);
     let faults = check.faults.into_iter().take(MOST_REPORTED).map(|fault| format!("{fault}."));
     let rest = (rest > 0).then(|| format!("The graph has {}.", names::counted(rest, "more fault")));
-    findings.extend(faults.chain(rest).map(|message| Finding::broken("invalid-graph", message)));
-    if findings.iter().any(|finding| finding.code == "invalid-graph") {
-        findings.push(Finding::note("advice", "Export the model again, or mend the step that edited its graph."));
+    findings.extend(faults.chain(rest).map(|message| Finding::broken(Code::InvalidGraph, message)));
+    if findings.iter().any(|finding| finding.code == Code::InvalidGraph) {
+        findings.push(Finding::note(Code::Advice, "Export the model again, or mend the step that edited its graph."));
     }
     findings
 }
 
-/// What a caller must give the graph, and what it gets back.
+/// Describes the graph's inputs and outputs.
 pub fn describe(graph: &Graph) -> Finding {
     let opset = |(domain, version): &(String, i64)| format!("{domain} {version}").trim().to_owned();
     let nodes = names::counted(graph.with_inner().iter().map(|graph| graph.nodes.len()).sum::<usize>(), "node");
     let (version, opsets) = (graph.ir_version, graph.opsets.iter().map(opset).join(", "));
     let (inputs, outputs) = (graph.required_inputs().join("; "), graph.outputs.iter().join("; "));
     Finding::note(
-        "graph",
+        Code::Graph,
         format!("A graph of {nodes}, IR version {version}, opset {opsets}. Inputs: {inputs}. Outputs: {outputs}."),
     )
 }
@@ -64,7 +65,7 @@ fn too_new(what: &str, version: i64) -> Finding {
         "The model has {what} {version}, which is newer than any that samemodel can check. Upgrade samemodel, or \
          export for an older one."
     );
-    Finding::error("unsupported", message)
+    Finding::error(Code::Unsupported, message)
 }
 
 #[derive(Default)]
@@ -72,7 +73,7 @@ struct Check<'m> {
     /// The version of each imported domain, unless it is too new to check.
     opsets: HashMap<&'m str, Option<i64>>,
     functions: HashSet<(&'m str, &'m str)>,
-    /// The values defined so far, for the graph in hand and those around it.
+    /// The values defined so far in the current graph and its enclosing graphs.
     scopes: Vec<HashSet<&'m str>>,
     faults: Vec<String>,
 }

@@ -1,14 +1,13 @@
-//! The standard operators, from the table that tools/make_onnx_operators.py writes.
+//! Validates nodes against the operator table that tools/make_onnx_operators.py generates.
 
 use std::sync::LazyLock;
 
 use foldhash::HashMap;
 use itertools::Itertools;
-
-use crate::model::graph::{Attribute, Node};
+use samemodel_tensor::model::graph::{Attribute, Node};
 
 const TABLE: &str = include_str!("operators.tsv");
-/// Operators of ONNX's first years, which its checker still lets pass.
+/// Early experimental operators that the ONNX checker still accepts.
 const EXPERIMENTAL: &str = "ATen Affine ConstantFill Crop DynamicSlice GRUUnit GivenTensorFill ImageScaler \
     ParametricSoftplus Scale ScaledTanh";
 const CHECKED_DOMAINS: [&str; 2] = ["", "ai.onnx.ml"];
@@ -34,7 +33,7 @@ pub fn newest_opset(domain: &str) -> Option<i64> {
     versions.map(|(since, _)| *since).max().filter(|_| CHECKED_DOMAINS.contains(&domain))
 }
 
-/// What is wrong with `node` in this opset of its domain, in words that follow its name.
+/// Why `node` is invalid in this opset of its domain, phrased to follow the node's name.
 pub fn fault(node: &Node, opset: i64) -> Option<String> {
     let versions = OPERATORS.get(&(&*node.domain, &*node.op)).map_or(&[][..], Vec::as_slice);
     let Some((since, row)) = versions.iter().rfind(|(since, _)| *since <= opset) else {
@@ -53,7 +52,10 @@ pub fn fault(node: &Node, opset: i64) -> Option<String> {
     for ((least, most), (what, names)) in bounds.zip([("input", &node.inputs), ("output", &node.outputs)]) {
         if !(least..=most).contains(&names.len()) {
             let (limit, count) = if names.len() < least { ("least", least) } else { ("most", most) };
-            return Some(format!("has {}, but takes at {limit} {count}", crate::names::counted(names.len(), what)));
+            return Some(format!(
+                "has {}, but takes at {limit} {count}",
+                samemodel_base::names::counted(names.len(), what)
+            ));
         }
     }
     for (places, (what, names)) in places.iter().zip([("input", &node.inputs), ("output", &node.outputs)]) {

@@ -1,10 +1,10 @@
-//! Folders that hold GGUF files: often one model in many types, with a projector or an importance matrix beside it.
+//! Chooses the model in a folder of GGUF files, which may hold many quantisations, a projector or an importance matrix.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
 
 use super::Layout;
-use crate::fault::{Fault, Result};
-use crate::names;
 use crate::package::WeightSet;
 
 const COMPANIONS: [&str; 2] = ["mmproj", "imatrix"];
@@ -15,7 +15,7 @@ impl Layout {
         let mut found: Vec<(usize, WeightSet)> = Vec::new();
         for (at, component) in self.components.iter().enumerate() {
             let sets = component.ggufs.iter().map(|file| WeightSet::gguf(file));
-            // The first split stands for the model, and leads to the others.
+            // The first split represents the model; the others are found from it.
             found.extend(sets.dedup_by(WeightSet::is_same_split_model).map(|set| (at, set)));
         }
         let path = |(at, set): &(usize, WeightSet)| format!("{}{}", self.components[*at].path, set.files[0]);
@@ -32,7 +32,7 @@ impl Layout {
                      --variant.",
                     names::first_few(&paths)
                 );
-                return Err(Fault::error("several-models", message));
+                return Err(Fault::error(Code::SeveralModels, message));
             }
             chosen = candidates.pop().map(|only| (only, variant.filter(|_| is_variant(only))));
         }
@@ -53,7 +53,7 @@ fn narrow<T>(candidates: &mut Vec<&T>, is_wanted: impl Fn(&T) -> bool) {
     }
 }
 
-/// Whether `word` stands in `path` by itself, in any case: `F16` is not in `BF16`, nor `Q6_K` in `Q6_K_L`.
+/// Whether `word` occurs in `path` as a whole word, ignoring case: `F16` is not in `BF16`, nor `Q6_K` in `Q6_K_L`.
 fn names_a(path: &str, word: &str) -> bool {
     let (path, word) = (path.to_ascii_lowercase(), word.to_ascii_lowercase());
     path.match_indices(&word).any(|(at, _)| {

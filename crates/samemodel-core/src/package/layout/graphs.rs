@@ -1,10 +1,10 @@
-//! Folders that hold only ONNX files.
+//! Chooses the model in a folder that holds only ONNX files.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
 
 use super::{Layout, file_names};
-use crate::fault::{Fault, Result};
-use crate::names;
 use crate::package::WeightSet;
 
 impl Layout {
@@ -27,7 +27,7 @@ impl Layout {
             _ => {
                 let (folder, paths) = (self.root.name(), names::first_few(&graphs.iter().map(path).collect_vec()));
                 let message = format!("{folder} holds several ONNX models: {paths}. Give the path of one.");
-                return Err(Fault::error("several-graphs", message));
+                return Err(Fault::error(Code::SeveralGraphs, message));
             }
         };
         self.elsewhere.extend(graphs.iter().filter(|(place, set)| (*place, set) != (at, &chosen)).map(path));

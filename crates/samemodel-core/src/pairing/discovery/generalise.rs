@@ -1,4 +1,4 @@
-//! From matches of single tensors to rules over layer numbers.
+//! Generalises matches of single tensors into rules over layer numbers.
 
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
@@ -8,17 +8,18 @@ use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use rayon::prelude::*;
+use samemodel_base::names;
 use smallvec::SmallVec;
 
-use super::{Loose, Match};
-use crate::names;
-use crate::pairing::rules::{Arrangement, Pattern, Rule};
+use super::{Match, Unpaired, known_layouts};
+use crate::mapping::Arrangement;
+use crate::pairing::rules::{Pattern, Rule};
 
 const PLACEHOLDERS: [&str; 4] = ["{n}", "{m}", "{k}", "{j}"];
 
 type Spans = SmallVec<[Range<usize>; 4]>;
 
-/// A rule in the making.
+/// A candidate rule.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Draft {
     /// The sources' patterns, then the exports'.
@@ -30,21 +31,21 @@ struct Draft {
     embedded: usize,
 }
 
-/// The rules, and the matches that go against the pattern of the rest.
-pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>, Vec<&'a Match<'m>>) {
+/// Returns the rules, and the matches that contradict the pattern of the rest.
+pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Unpaired]) -> (Vec<Rule>, Vec<&'a Match<'m>>) {
     let mut groups = by_best_draft(matches);
     groups.sort_by_key(|(draft, group)| Reverse((group.len(), draft.whole)));
 
     let known: HashSet<&str> = exports
         .iter()
-        .map(|loose| loose.name)
+        .map(|unpaired| unpaired.name)
         .chain(matches.iter().flat_map(|found| found.exports.iter().copied()))
         .collect();
     let (mut general, mut accepted, mut outliers): (Vec<(Rule, usize)>, Vec<_>, Vec<_>) = Default::default();
     for (draft, group) in groups {
         let (first, found) = (group[0], &matches[group[0]]);
         let Ok(rule) =
-            Rule::parse(&draft.patterns[..draft.sources], &draft.patterns[draft.sources..], draft.arrangement)
+            Rule::parse(&draft.patterns[..draft.sources], &draft.patterns[draft.sources..], draft.arrangement.clone())
         else {
             continue;
         };
@@ -75,6 +76,31 @@ pub fn rules<'a, 'm>(matches: &'a [Match<'m>], exports: &[Loose]) -> (Vec<Rule>,
     (merge_siblings(accepted.into_iter().map(|(_, rule)| rule).collect()), outliers)
 }
 
+/// Separates out the matches that would reorder the layers of one role.
+pub fn without_exchanges<'m>(matches: Vec<Match<'m>>) -> (Vec<Match<'m>>, Vec<Match<'m>>) {
+    let keeps_numbers = |it: &Match| names::layer_numbers(it.sources[0]).eq(names::layer_numbers(it.exports[0]));
+    if matches.par_iter().all(keeps_numbers) {
+        return (matches, Vec::new());
+    }
+    let numbers =
+        |name: &str| names::layer_numbers(name).filter_map(|it| it.parse().ok()).collect::<SmallVec<[i64; 4]>>();
+    let role = |&at: &usize| [matches[at].sources[0], matches[at].exports[0]].map(names::template);
+    let mut is_exchanged = vec![false; matches.len()];
+    for group in names::group_by(0..matches.len(), role).into_iter().filter(|group| group.len() > 1) {
+        let (source, export) = (|at: usize| matches[at].sources[0], |at: usize| matches[at].exports[0]);
+        let is_reversed = known_layouts::of(source(group[0]), export(group[0])).is_some_and(|it| it.is_reversed);
+        let by_source = group.iter().sorted_by_cached_key(|&&at| numbers(source(at)));
+        let by_export = group.iter().sorted_by_cached_key(|&&at| {
+            let mut numbers = numbers(export(at));
+            numbers.iter_mut().take(is_reversed.into()).for_each(|first| *first = -*first);
+            numbers
+        });
+        by_source.zip(by_export).for_each(|(&ours, &theirs)| is_exchanged[ours] = ours != theirs);
+    }
+    let mut is_exchanged = is_exchanged.into_iter();
+    matches.into_iter().partition(|_| is_exchanged.next() == Some(false))
+}
+
 /// Groups the matches by the draft that each shares with the most others. Drafts are counted by
 /// their hashes, since a large model has several hundred thousand.
 fn by_best_draft(matches: &[Match]) -> Vec<(Draft, Vec<usize>)> {
@@ -94,7 +120,7 @@ fn by_best_draft(matches: &[Match]) -> Vec<(Draft, Vec<usize>)> {
     groups.into_iter().map(|group| (drafts(&matches[group[0]]).swap_remove(best(group[0])), group)).collect()
 }
 
-/// `layers.4` may rightly become `head`, but hardly `blocks.4.qq` or `blocks.5.q`.
+/// Whether the export's name has at least as many layer numbers as the source's.
 fn is_numbered_alike(sources: &[&str], exports: &[&str]) -> bool {
     names::layer_numbers(exports[0]).count() >= names::layer_numbers(sources[0]).count()
 }
@@ -120,7 +146,7 @@ fn drafts(found: &Match) -> Vec<Draft> {
         Some(Draft {
             patterns,
             sources: found.sources.len(),
-            arrangement: found.arrangement,
+            arrangement: found.arrangement.clone(),
             whole,
             embedded: chosen.len() - whole,
         })

@@ -1,29 +1,31 @@
-//! Proposing the rules of a port: match unpaired tensors by content, generalise over layers, prove.
+//! Proposes rules for a port: matches unpaired tensors by content, generalises over layers, and verifies the result.
 
 mod generalise;
+mod known_layouts;
 mod neighbours;
 mod search;
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::{self, counted};
+use samemodel_tensor::measure::{Claim, Meter};
+use samemodel_tensor::model::{Model, Tensor};
 use smallvec::{SmallVec, smallvec};
 
-use super::rules::{Arrangement, Rules};
+use super::rules::Rules;
 use super::{Plan, Policy, Work};
-use crate::fault::Result;
-use crate::measure::{Claim, Meter};
-use crate::model::{Model, Tensor};
-use crate::names::{self, counted};
+use crate::mapping::Arrangement;
 use crate::report::{Cause, Entry, Finding, Step};
 
-/// Findings for rules; the rest stand only in the rules file.
+/// How many rules get a finding. The rest appear only in the rules file.
 const MOST_LISTED: usize = 200;
-/// A claim holds two tensors, so a model's worth of them would outweigh the model.
+/// Each claim holds two tensors, so claims are batched to bound memory.
 const CLAIMS_AT_ONCE: usize = 4096;
 
 /// A tensor that found no partner.
 #[derive(Clone, Copy)]
-struct Loose<'m> {
+struct Unpaired<'m> {
     name: &'m str,
     tensor: &'m Tensor,
 }
@@ -45,8 +47,10 @@ pub fn propose(
     meter: &Meter,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<Rules>> {
-    // One loader reads both models, so no rule could apply, and the search would read tensors for nothing.
-    if policy.same_loader {
+    // If one loader reads both models, no rule can apply, so skip the search.
+    let classes =
+        policy.loaders.map(|side| side.loaded.iter().flat_map(|it| &it.loading).map(|it| &it.class.name).collect_vec());
+    if policy.same_loader || !classes[1].is_empty() && classes[0] == classes[1] {
         return Ok(None);
     }
     let (mut sources, mut exports) = (Vec::new(), Vec::new());
@@ -56,22 +60,40 @@ pub fn propose(
             (Work::Extra(value), Some(name)) => (&mut exports, name, value),
             _ => continue,
         };
-        side.extend(value.tensor().filter(|tensor| tensor.is_readable()).map(|tensor| Loose { name, tensor }));
+        side.extend(value.tensor().filter(|tensor| tensor.is_readable()).map(|tensor| Unpaired { name, tensor }));
     }
-    let mut matches = search::by_content(&sources, &exports, meter)?;
-    matches.extend(transposed_in_place(plan, entries));
+    let config = policy.loaders.iter().rev().flat_map(|side| side.loaded).find_map(|loaded| loaded.config.as_ref());
+    let (matches, misfits) = search::by_content(&sources, &exports, config, meter)?;
+    let (mut matches, exchanged) = generalise::without_exchanges(matches);
+    findings.extend(misfits.into_iter().take(MOST_LISTED));
+    findings.extend(exchanged.first().map(|Match { sources, exports, .. }| {
+        let (source, export) = (sources[0], exports[0]);
+        Finding::different(
+            Code::BreaksPattern,
+            format!("{export} holds the source's {source}, so layers have changed places."),
+        )
+    }));
+    // A loader requires one layout, and only a non-square tensor can show that the source has another.
+    let turned = transposed_in_place(plan, entries);
+    let is_oblong = |found: &Match| {
+        let shape = models[1].tensors().find(|(name, _)| *name == found.exports[0]).map(|(_, it)| it.shape());
+        found.arrangement.transpose && matches!(shape, Some([.., rows, columns]) if rows != columns)
+    };
+    if classes[1].is_empty() || turned.iter().unique_by(|it| names::template(it.exports[0])).any(is_oblong) {
+        matches.extend(turned);
+    }
     let (found, outliers) = generalise::rules(&matches, &exports);
     if found.is_empty() {
         return Ok(None);
     }
     let mut rules = policy.rules.clone();
     rules.rules.extend(found.iter().cloned());
-    // Rules that cannot stand together with the user's own are no help.
+    // Discard proposals that conflict with the user's rules.
     let Ok(trial) = super::plan(models, &Policy { rules: &rules, ..*policy }, meter) else { return Ok(None) };
 
-    findings.extend(
-        found.iter().take(MOST_LISTED).map(|rule| Finding::note("proposed-rule", format!("Proposed rule: {rule}"))),
-    );
+    findings.extend(found.iter().take(MOST_LISTED).map(|rule| {
+        Finding::note(Code::ProposedRule, format!("Proposed rule: {rule}. It assumes that {}.", rule.assumption()))
+    }));
     let already_paired = plan
         .pairs
         .iter()
@@ -81,9 +103,10 @@ pub fn propose(
     Ok(Some(rules))
 }
 
-/// Tensors that kept their names. Their untransposed kin count too, so that one stray layer makes no rule.
+/// Transposed tensors that kept their names. Untransposed tensors of the same role count too, so that one stray layer
+/// yields no rule.
 fn transposed_in_place<'m>(plan: &Plan<'m>, entries: &[&Entry]) -> Vec<Match<'m>> {
-    // A tensor that goes against one of the user's own rules is a fault, and needs no second rule.
+    // A tensor that contradicts one of the user's rules is an error, and needs no second rule.
     let is_by_rule = |entry: &Entry| entry.via.iter().any(|step| !matches!(step, Step::Prefix | Step::Cast));
     let transposed = entries.iter().filter(|entry| entry.cause == Some(Cause::Transposed) && !is_by_rule(entry));
     let transposed: HashSet<_> =
@@ -92,13 +115,13 @@ fn transposed_in_place<'m>(plan: &Plan<'m>, entries: &[&Entry]) -> Vec<Match<'m>
     let linked = plan.pairs.iter().filter_map(|pair| pair.sources.first().copied().zip(pair.export));
     let kin = linked.filter(|(_, export)| !kinds.is_empty() && kinds.contains(&names::template(export)));
     kin.map(|(source, export)| {
-        let arrangement = Arrangement { transpose: transposed.contains(&(source, export)), axis: 0 };
+        let arrangement = Arrangement { transpose: transposed.contains(&(source, export)), ..Arrangement::default() };
         Match { sources: smallvec![source], exports: smallvec![export], arrangement }
     })
     .collect()
 }
 
-/// Reads what the new rules pair, and says how much they explain.
+/// Compares the tensors that the new rules pair, and reports how many they explain.
 fn verdict_on(
     trial: &Plan,
     already_paired: &HashSet<(&str, &Vec<Step>)>,
@@ -158,9 +181,9 @@ fn verdict_on(
     let fault = (!faulty.is_empty()).then(|| {
         let names = names::summary(&faulty.into_iter().unique().collect_vec());
         Finding::different(
-            "breaks-pattern",
+            Code::BreaksPattern,
             format!("{names}: breaks the pattern of the other layers, so look there for the port's fault."),
         )
     });
-    Ok(fault.into_iter().chain([Finding::note("rules", summary)]).collect())
+    Ok(fault.into_iter().chain([Finding::note(Code::Rules, summary)]).collect())
 }

@@ -1,12 +1,12 @@
-//! The way from some Hugging Face tensors to some GGUF tensors, and back.
+//! Converts tensors between the Hugging Face and GGUF layouts.
 
 use itertools::Itertools;
+use samemodel_tensor::model::{FloatFormat, Tensor};
 
-use crate::model::{Dims, FloatFormat, Tensor};
-use crate::pairing::rules::Arrangement;
+use crate::mapping::{self, Arrangement};
 use crate::report::Step;
 
-/// Or why the shapes do not allow it.
+/// The error says why the shapes do not allow the conversion.
 pub type Made<T> = Result<T, String>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,7 +67,7 @@ pub struct Member {
 pub struct Layout {
     pub members: Vec<Member>,
     pub gguf_slots: Vec<usize>,
-    /// Of the fusion.
+    /// The axis of the fusion.
     pub axis: i64,
 }
 
@@ -76,13 +76,13 @@ impl Layout {
         self.members.iter().flat_map(|member| member.slots.iter().copied())
     }
 
-    /// `tensors` stand for `slots()`, and `shapes` are those of the GGUF tensors.
+    /// `tensors` correspond to `slots()`, and `shapes` are those of the GGUF tensors.
     pub fn to_gguf(&self, tensors: &[Tensor], shapes: &[&[u64]]) -> Made<Vec<Tensor>> {
         let made = self.fuse_or_part(&self.members_of(tensors)?, shapes)?;
         Ok(made.iter().zip(shapes).map(|(tensor, shape)| in_rank_of(tensor, shape)).collect())
     }
 
-    /// From the GGUF `tensors` to what those of `slots()`, given as `likes`, should be.
+    /// Converts the GGUF `tensors` to the expected values of `slots()`, whose actual tensors are `likes`.
     pub fn to_hugging_face(&self, tensors: &[Tensor], likes: &[Tensor]) -> Made<Vec<Tensor>> {
         let wanted = self.members_of(likes)?;
         let wholes = self.fuse_or_part(tensors, &wanted.iter().map(Tensor::shape).collect_vec())?;
@@ -103,21 +103,14 @@ impl Layout {
     fn members_of(&self, mut tensors: &[Tensor]) -> Made<Vec<Tensor>> {
         let make = |member: &Member| {
             let own = tensors.split_off(..member.slots.len()).unwrap_or_default();
-            member.change.apply(&if member.is_stack { stacked(own)? } else { own[0].clone() })
+            member.change.apply(&if member.is_stack { mapping::stacked(own, 0)? } else { own[0].clone() })
         };
         self.members.iter().map(make).collect()
     }
 
     fn fuse_or_part(&self, tensors: &[Tensor], shapes: &[&[u64]]) -> Made<Vec<Tensor>> {
-        Arrangement { transpose: false, axis: self.axis }.apply(&tensors.iter().collect_vec(), shapes)
+        Arrangement::along(self.axis).apply(&tensors.iter().collect_vec(), shapes)
     }
-}
-
-fn stacked(experts: &[Tensor]) -> Made<Tensor> {
-    let layer = |expert: &Tensor| expert.with_unit_axes(&[1].iter().chain(expert.shape()).copied().collect::<Dims>());
-    let layers: Option<Vec<_>> = experts.iter().map(layer).collect();
-    let stack = layers.and_then(|layers| Tensor::concatenated(&layers, 0));
-    stack.ok_or_else(|| "the experts differ in shape or dtype".to_owned())
 }
 
 /// ggml does not tell `[1, n]` from `[n]`, and its tools write either.

@@ -1,13 +1,14 @@
-//! From a layout to the links of its export tensors, in either direction.
+//! Builds the links for a GGUF layout, in either direction.
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_formats::gguf::{EMBEDDING, HEAD};
+use samemodel_tensor::model::{Adjustment, Datum, Dtype, FloatFormat, Item, Tensor, Value};
 
 use super::layout::{Layout, Made, Move};
-use super::{Conversion, slips};
-use crate::formats::gguf::{EMBEDDING, HEAD};
-use crate::model::{Adjustment, Datum, Dtype, FloatFormat, Item, Tensor, Value};
+use super::{Conversion, common_mistakes};
 use crate::pairing::matcher::{Link, Matcher};
-use crate::pairing::slot::{Converted, Expected, Side, Slip};
+use crate::pairing::slot::{Converted, Expected, Mistake, Side};
 use crate::report::{Finding, Step};
 
 impl Conversion<'_> {
@@ -26,7 +27,7 @@ impl Conversion<'_> {
             (Step::Split, exports.len() > 1 || is_trimmed),
         ];
         let changes = layout.members.iter().filter_map(|member| member.change.step());
-        // The judge adds the step of an adjustment.
+        // The judge adds an adjustment's step itself.
         let via = steps.into_iter().filter_map(|(step, is_taken)| is_taken.then_some(step));
         let via = via.chain(changes.filter(|step| *step != Step::Offset)).sorted().dedup().collect_vec();
         let expected = match made {
@@ -42,7 +43,7 @@ impl Conversion<'_> {
     fn convert(&self, layout: &Layout, from: &[&Item], to: &[&Item]) -> Made<Vec<Converted>> {
         let [sources, exports] =
             [from, to].map(|items| items.iter().filter_map(|item| item.tensor().cloned()).collect_vec());
-        let plain = |tensor| Converted { value: Value::Tensor(tensor), adjustment: None, slips: Vec::new() };
+        let plain = |tensor| Converted { value: Value::Tensor(tensor), adjustment: None, mistakes: Vec::new() };
         // The judge reports these as unread.
         if let Some(unread) = sources.iter().chain(&exports).find(|tensor| !tensor.is_readable()) {
             let expected = sources.iter().find(|tensor| !tensor.is_readable()).unwrap_or(if exports.len() == 1 {
@@ -81,29 +82,29 @@ impl Conversion<'_> {
             made.adjustment = Some(adjustment);
         }
 
-        for (mistaken, cause, remark) in slips::of(layout, self.name, self.heads, self.gguf) {
+        for (mistaken, cause, remark) in common_mistakes::of(layout, self.name, self.heads, self.gguf) {
             for (made, tensor) in made.iter_mut().zip(make(&mistaken, &sources).unwrap_or_default()) {
-                made.slips.push(Slip { tensor, cause, remark: remark.clone() });
+                made.mistakes.push(Mistake { tensor, cause, remark: remark.clone() });
             }
         }
         Ok(made)
     }
 
-    /// Cuts off the rows that `export` lacks, if no token has them.
+    /// Cuts off the rows that `export` lacks, if no token uses them.
     fn trim(&self, made: &mut Converted, export: &Item, findings: &mut Vec<Finding>) -> bool {
         let may_trim = self.architecture.trims_vocabulary && [EMBEDDING, HEAD].contains(&&*export.name);
         let Some((whole, stored)) = made.value.tensor().zip(export.tensor()).filter(|_| may_trim) else { return false };
         let ([rows, _], [kept, _]) = (whole.shape(), stored.shape()) else { return false };
         let listed = self.metadata.get("tokenizer.ggml.tokens").and_then(Datum::list).map(|all| all.len() as u64);
         let (rows, kept) = (*rows, *kept);
-        if kept >= rows || self.blueprint.tokens.or(listed).is_none_or(|tokens| kept < tokens) {
+        if kept >= rows || self.gguf_layout.tokens.or(listed).is_none_or(|tokens| kept < tokens) {
             return false;
         }
         let dropped = format!("{}: the last {} of {rows} rows were dropped", export.name, rows - kept);
-        findings.push(match self.blueprint.tokens {
-            Some(_) => Finding::note("trimmed", format!("{dropped}, and the source has no text token for them.")),
+        findings.push(match self.gguf_layout.tokens {
+            Some(_) => Finding::note(Code::Trimmed, format!("{dropped}, and the source has no text token for them.")),
             None => Finding::warning(
-                "trimmed",
+                Code::Trimmed,
                 format!("{dropped}. Give the source's folder with its tokenizer, to confirm that no token has them."),
             ),
         });

@@ -2,25 +2,26 @@
 //!
 //! Steps are always applied to the source, so that the export is compared as it is stored.
 
+mod common_mistakes;
 mod layout;
 mod links;
 mod places;
-mod slips;
 
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::{glob, names};
+use samemodel_formats::gguf::{Architecture, Change, EMBEDDING, HEAD, TABLE};
+use samemodel_tensor::model::{Adjustment, Datum, GgufLayoutSettings, Item, Metadata, Model, Value};
 
 use self::layout::{Layout, Member, Move};
 use self::places::Holders;
+use super::Policy;
 use super::matcher::Matcher;
 use super::slot::{Expected, Side};
-use super::{Policy, ties};
-use crate::formats::gguf::{Architecture, Change, EMBEDDING, HEAD, TABLE};
-use crate::model::{Adjustment, Blueprint, Datum, Item, Metadata, Model, Value};
 use crate::report::{Finding, Step};
-use crate::{glob, names};
 
 pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
     let (gguf, metadata) = match models.map(|model| model.metadata.as_deref()) {
@@ -40,11 +41,11 @@ pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
         return;
     };
     let stated = |key: &str| metadata.get(&format!("{name}.attention.{key}")).and_then(Datum::count);
-    let blueprint = other.blueprint.unwrap_or_default();
-    let queries = blueprint.heads.or(stated("head_count"));
-    let heads = Heads { queries, keys: blueprint.key_heads.or(stated("head_count_kv")).or(queries) };
+    let gguf_layout = other.gguf_layout.unwrap_or_default();
+    let queries = gguf_layout.heads.or(stated("head_count"));
+    let heads = Heads { queries, keys: gguf_layout.key_heads.or(stated("head_count_kv")).or(queries) };
     let allows_cast = policy.tolerance.allow_rounding;
-    let conversion = Conversion { name, architecture, metadata, blueprint, heads, gguf, allows_cast };
+    let conversion = Conversion { name, architecture, metadata, gguf_layout, heads, gguf, allows_cast };
     conversion.link_all(other, matcher);
     conversion.explain_the_rest(matcher);
 }
@@ -56,7 +57,7 @@ struct Heads {
 }
 
 impl Heads {
-    /// Of the GGUF tensor `name`, if it is one that RoPE turns.
+    /// The head count of the GGUF tensor `name`, if RoPE applies to it.
     fn of(self, name: &str) -> Option<u64> {
         match name.rsplit('.').nth(1)? {
             "attn_q" => self.queries,
@@ -67,11 +68,11 @@ impl Heads {
 }
 
 struct Conversion<'a> {
-    /// Of the architecture.
+    /// The architecture's name.
     name: &'a str,
     architecture: &'static Architecture,
     metadata: &'a Metadata,
-    blueprint: Blueprint,
+    gguf_layout: GgufLayoutSettings,
     heads: Heads,
     /// The side that the GGUF model is on.
     gguf: Side,
@@ -82,7 +83,7 @@ impl Conversion<'_> {
     fn link_all(&self, other: &Model, matcher: &mut Matcher) {
         let side = self.gguf.other();
         let mut places = places::of(self.architecture, side, matcher);
-        // A tensor that kept its Hugging Face name is one that llama.cpp cannot find.
+        // llama.cpp cannot find a tensor that kept its Hugging Face name.
         let placed: HashSet<usize> = places.values().flat_map(Holders::values).copied().collect();
         matcher.unlink(|link| placed.contains(&link.place(side)));
         let stored = matcher.free(self.gguf).filter(|(_, slot)| slot.item.tensor().is_some());
@@ -93,21 +94,21 @@ impl Conversion<'_> {
             && !matcher.slots[self.gguf].iter().any(|it| it.name == EMBEDDING)
         {
             let message = format!("The export has no {EMBEDDING}, and llama.cpp never takes {HEAD} in its place.");
-            matcher.findings.push(Finding::different("missing", message));
+            matcher.findings.push(Finding::different(Code::Missing, message));
         }
         let has_head = self.architecture.modules().values().any(|module| HEAD.strip_suffix(".weight") == Some(module));
         let is_held = places.contains_key(HEAD) || matcher.slots[self.gguf].iter().any(|it| it.name == HEAD);
-        if self.blueprint.is_untied && has_head && !is_held {
+        if self.gguf_layout.is_untied && has_head && !is_held {
             let message = format!(
                 "The {} uses its embedding as its head. The {side} has no head either, but its config.json sets \
                  tie_word_embeddings to false, so a loader gives it a random one. Restore the head, or the tie.",
                 self.gguf
             );
-            matcher.findings.push(Finding::different("missing", message));
+            matcher.findings.push(Finding::different(Code::Missing, message));
         }
-        // The export may spell out a tie that the source only declares.
+        // The export may store both tied weights where the source only declares the tie.
         let is_tied = other.head_ties.iter().any(|flag| flag.tied)
-            || other.declared_ties.iter().any(|tie| ties::is_head(&tie.dropped) || ties::is_embedding(&tie.dropped));
+            || other.declared_ties.iter().any(|tie| names::is_head(&tie.dropped) || names::is_embedding(&tie.dropped));
         let mut copy = None;
         for [kept, dropped] in [[EMBEDDING, HEAD], [HEAD, EMBEDDING]] {
             if is_tied
@@ -141,7 +142,7 @@ impl Conversion<'_> {
         let sibling = |other: &String| name.replace(module, other);
         TABLE.fusions.iter().find_map(|fusion| {
             let (whole, parts) = (sibling(&fusion.whole), fusion.parts.iter().map(sibling).collect_vec());
-            // No tensor may answer for two.
+            // A tensor may be linked only once.
             if module == fusion.whole && parts.iter().all(|part| !places.contains_key(part)) {
                 layout(&own, &parts, fusion.axis)
             } else if module == fusion.parts[0]
@@ -170,7 +171,7 @@ impl Conversion<'_> {
         Some(Member { name: name.to_owned(), slots: holders.values().copied().collect(), is_stack, change })
     }
 
-    /// Lets buffers go, and says why other tensors have no partner.
+    /// Excuses unpaired buffers, and explains why other tensors are unpaired.
     fn explain_the_rest(&self, matcher: &mut Matcher) {
         let open = |side, patterns: &[String]| {
             let wanted = matcher
@@ -210,7 +211,7 @@ impl Conversion<'_> {
             ));
         }
         buffers.into_iter().for_each(|at| matcher.slots[self.gguf.other()][at].ignored = true);
-        matcher.findings.extend(notes.into_iter().map(|message| Finding::note("gguf", message)));
+        matcher.findings.extend(notes.into_iter().map(|message| Finding::note(Code::Gguf, message)));
     }
 }
 
@@ -222,10 +223,10 @@ fn unknown_architecture(metadata: &Metadata) -> Finding {
         metadata.architecture().unwrap_or_default(),
         TABLE.architectures.keys().join(", ")
     );
-    Finding::note("unknown-architecture", message)
+    Finding::note(Code::UnknownArchitecture, message)
 }
 
-/// A tensor that follows from the export's config has its slack on that side.
+/// A tensor derived from the export's config has its rounding allowance on the export's side.
 fn borrow_slack(matcher: &mut Matcher) {
     for link in &mut matcher.links {
         let adjustment = matcher.slots[Side::Export][link.export].item.adjustment.as_deref();
@@ -238,7 +239,7 @@ fn borrow_slack(matcher: &mut Matcher) {
     }
 }
 
-/// Between two GGUF files, see [`layout::in_rank_of`].
+/// Ignores differences in rank between two GGUF files; see [`layout::in_rank_of`].
 fn forgive_ranks(matcher: &mut Matcher) {
     for link in &mut matcher.links {
         if let Ok(Expected::AsStored(item)) = link.expected

@@ -1,18 +1,18 @@
-//! Which GGUF name each Hugging Face tensor is bound for.
+//! Maps Hugging Face tensor names to GGUF names.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use samemodel_base::names;
+use samemodel_formats::gguf::{Architecture, EMBEDDING};
 
-use crate::formats::gguf::{Architecture, EMBEDDING};
-use crate::names;
 use crate::pairing::matcher::Matcher;
 use crate::pairing::slot::{Role, Side};
 
 /// The slots that make one GGUF tensor: one by itself under `None`, or experts under their numbers.
 pub type Holders = BTreeMap<Option<u64>, usize>;
 
-/// By GGUF name. Slots that the user's rules have linked are left alone.
+/// Keyed by GGUF name. Slots that the user's rules have linked are skipped.
 pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> BTreeMap<String, Holders> {
     let by_rule: foldhash::HashSet<usize> = matcher.links[..matcher.by_rule]
         .iter()
@@ -22,12 +22,12 @@ pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> BTreeMa
     let modules = architecture.modules();
     let mut found = Vec::new();
     for (at, slot) in matcher.slots[side].iter().enumerate() {
-        if slot.role != Role::Beside && slot.item.tensor().is_some() && !by_rule.contains(&at) {
+        if slot.role != Role::OtherWeights && slot.item.tensor().is_some() && !by_rule.contains(&at) {
             let alias = matcher.aliases.get(&at).filter(|_| side == Side::Source);
             found.extend(Place::find(at, &matcher.canonical(alias.map_or(slot.name, String::as_str).into()), &modules));
         }
     }
-    // The body is where the embedding is. A vision tower may have layers of the same names.
+    // The language model is the prefix that holds the embedding. A vision tower may have layers of the same names.
     let bodies = names::group_by(&found, |place| place.prefix.clone());
     let body = bodies.iter().rev().max_by_key(|group| (group.iter().any(|place| place.name == EMBEDDING), group.len()));
     let body = body.map_or("", |group| &group[0].prefix);
@@ -43,14 +43,14 @@ pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> BTreeMa
 
 struct Place {
     slot: usize,
-    /// What stands before the name that the table knows.
+    /// The prefix before the name that the table knows.
     prefix: String,
     name: String,
     expert: Option<u64>,
 }
 
 impl Place {
-    /// By the longest tail of `name` that the table knows.
+    /// Matches the longest suffix of `name` that the table knows.
     fn find(slot: usize, name: &str, modules: &BTreeMap<&str, &str>) -> Option<Self> {
         // Experts that are already stacked are bare parameters.
         let (module, kind) =

@@ -1,13 +1,13 @@
-//! Telling a graph's own constants (shapes, axes, scalars, index tables, masks) from learned tensors.
+//! Distinguishes a graph's own constants (shapes, axes, scalars, index tables, masks) from learned tensors.
 //!
 //! When in doubt a tensor counts as learned: that is a false alarm with a clear cure, not a false pass.
 
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Meter, Profile, Survey};
+use samemodel_tensor::model::{Item, Region, Tensor, squeezed};
 
-use super::wiring::{Site, Wiring};
-use crate::fault::Result;
-use crate::measure::{Meter, Profile, Survey};
-use crate::model::{Item, Region, Tensor, squeezed};
+use super::wiring::{InitializerUse, Wiring};
 
 /// Masks hide a position with this value or a lower one.
 const MASKED: f64 = -1e4;
@@ -17,9 +17,9 @@ const LONGEST_SERIES: u64 = 1 << 16;
 pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> Result<bool> {
     let constant = &wiring.constants[at];
     let Some(tensor) = item.tensor() else { return Ok(true) };
-    let any_site = |test: fn(&Site) -> bool| wiring.sites_of(at).any(test);
+    let any_use = |test: fn(&InitializerUse) -> bool| wiring.uses_of(at).any(test);
     let is_float = tensor.dtype.component_format().is_some();
-    // Dynamo makes up a bias under this name for a convolution that has none.
+    // Dynamo generates a bias under this name for a convolution that has none.
     let is_named = !constant.is_anonymous && !item.name.ends_with("weight_bias");
     if !tensor.is_readable() || constant.is_marked_as_state() {
         return Ok(false);
@@ -27,20 +27,21 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     if constant.is_marked_as_transient() || tensor.elements() == 0 {
         return Ok(true);
     }
-    if !is_named && !constant.sites.is_empty() && wiring.sites_of(at).all(|site| is_cell_state(wiring, site)) {
+    if !is_named && !constant.uses.is_empty() && wiring.uses_of(at).all(|usage| is_cell_state(wiring, usage)) {
         let profile = meter.profiles(&[Survey { tensor, moments: false, checksum: false }])?.remove(0);
         if profile.zeros == tensor.elements() {
             return Ok(true);
         }
     }
-    if is_float && is_named && (wiring.is_from_torch || item.name.contains('.')) || any_site(is_matrix_operand) {
+    if is_float && is_named && (wiring.is_from_torch || item.name.contains('.')) || any_use(is_matrix_operand) {
         return Ok(false);
     }
-    let is_setting = |site: &Site| site.input > 0 && ["Resize", "Upsample", "OneHot"].contains(&&*site.node.op);
-    let is_parameter = any_site(|site| site.key().is_some() && !["Add", "Mul", "Gather"].contains(&&*site.node.op));
+    let is_setting =
+        |usage: &InitializerUse| usage.input > 0 && ["Resize", "Upsample", "OneHot"].contains(&&*usage.node.op);
+    let is_parameter = any_use(|usage| usage.key().is_some() && !["Add", "Mul", "Gather"].contains(&&*usage.node.op));
     if !is_float && tensor.dtype.width() > 1
         || tensor.elements() == 1 && !is_parameter
-        || wiring.sites_of(at).next().is_some() && wiring.sites_of(at).all(is_setting)
+        || wiring.uses_of(at).next().is_some() && wiring.uses_of(at).all(is_setting)
     {
         return Ok(true);
     }
@@ -48,27 +49,27 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     let filling =
         profile.moments.filter(|it| it.min == it.max && profile.nans + profile.infinities == 0).map(|it| it.min);
     if is_parameter {
-        let neutral = |site: &Site| f64::from(matches!(site.key(), Some("weight" | "running_var")));
-        return Ok(wiring.sites_of(at).all(|site| filling == Some(neutral(site))));
+        let neutral = |usage: &InitializerUse| f64::from(matches!(usage.key(), Some("weight" | "running_var")));
+        return Ok(wiring.uses_of(at).all(|usage| filling == Some(neutral(usage))));
     }
-    let is_arithmetic = any_site(|site| ["Add", "Sub", "Mul", "Div", "Gather"].contains(&&*site.node.op));
+    let is_arithmetic = any_use(|usage| ["Add", "Sub", "Mul", "Div", "Gather"].contains(&&*usage.node.op));
     Ok(filling.is_some() && !is_arithmetic || is_mask(&profile, tensor.elements()) || is_series(tensor)?)
 }
 
 /// Where LSTMCell and its kin read their hidden state and their cell state.
-fn is_cell_state(wiring: &Wiring, site: &Site) -> bool {
-    site.module.as_ref().is_some_and(|module| wiring.cells.contains(module))
-        && (site.node.is("Mul") || site.node.is("Gemm") && site.input == 0)
+fn is_cell_state(wiring: &Wiring, usage: &InitializerUse) -> bool {
+    usage.module.as_ref().is_some_and(|module| wiring.cells.contains(module))
+        && (usage.node.is("Mul") || usage.node.is("Gemm") && usage.input == 0)
 }
 
-fn is_matrix_operand(site: &Site) -> bool {
-    let op = &site.node.op;
+fn is_matrix_operand(usage: &InitializerUse) -> bool {
+    let op = &usage.node.op;
     ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part))
-        && site.key() != Some("bias")
-        || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&site.input)
+        && usage.key() != Some("bias")
+        || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&usage.input)
 }
 
-/// Zeros and one other value: one, or one that hides a position.
+/// Whether it holds only zeros and one other value: 1, or a masking value.
 fn is_mask(profile: &Profile, elements: u64) -> bool {
     let others = elements - profile.zeros;
     others == profile.infinities

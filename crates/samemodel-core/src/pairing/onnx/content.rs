@@ -1,42 +1,42 @@
-//! Tracing by values, for the sites of which the graph says nothing.
+//! Traces initializer uses by value when the graph gives no hint.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::{Survey, UnorderedHash};
+use samemodel_tensor::model::{Dtype, Region, Tensor, squeezed};
 
 use super::directory::{join, split};
 use super::layout::Layout;
 use super::tracer::{Derivation, Tracer};
-use crate::fault::Result;
-use crate::measure::{Print, Survey};
-use crate::model::{Dtype, Region, Tensor, squeezed};
-use crate::names;
 use crate::pairing::slot::Role;
 use crate::report::{Finding, Step};
 
-/// Up to this many candidates are tried one by one. Among more, prints choose first.
+/// Up to this many candidates are tried one by one. Larger sets are first filtered by unordered hash.
 const FEW: usize = 8;
 const LARGEST_BATCH: u64 = 1024;
 
-type Prints = HashMap<(usize, Dtype), Print>;
+type UnorderedHashes = HashMap<(usize, Dtype), UnorderedHash>;
 
 impl Tracer<'_, '_> {
     /// Pairs the anonymous weights that are left.
     pub fn follow_content(&mut self) -> Result<()> {
-        let (mut prints, mut unplaced) = (Prints::default(), Vec::new());
+        let (mut unordered_hashes, mut unplaced) = (UnorderedHashes::default(), Vec::new());
         let holders = self.matcher.slots[self.side.other()].iter().positions(super::is_counted);
         let by_size = holders.filter_map(|at| Some((self.held(at)?.elements(), at))).into_group_map();
         for at in self.untraced() {
-            let site = self.site(at);
-            let (slot, Some(stored)) = (self.constant(site.constant), self.stored(site)) else { continue };
-            if !self.is_anonymous(site)
+            let usage = self.usage(at);
+            let (slot, Some(stored)) = (self.constant(usage.constant), self.stored(usage)) else { continue };
+            if !self.is_anonymous(usage)
                 || slot.role != Role::Required
-                || self.matcher.is_linked(self.side, site.constant)
+                || self.matcher.is_linked(self.side, usage.constant)
             {
                 continue;
             }
-            let module = self.module(site);
+            let module = self.module(usage);
             let alike =
-                by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(site, it));
+                by_size.get(&stored.elements()).into_iter().flatten().copied().filter(|&it| self.fits(usage, it));
             let (used, open): (Vec<_>, Vec<_>) = alike.partition(|&it| self.is_spoken_for(it));
             let members = module.iter().flat_map(|it| self.directory.members(it)).map(|(_, at)| *at);
             let own = members.filter(|holder| open.contains(holder)).unique().collect_vec();
@@ -44,10 +44,10 @@ impl Tracer<'_, '_> {
                 unplaced.extend((own.len() > 1).then_some(slot.name));
                 continue;
             }
-            // A layer that the other model lacks is extra, even if it equals one that it has.
+            // A layer that the other model lacks is extra, even if it equals one of that model's layers.
             let may_be_a_copy = module.as_ref().is_none_or(|module| self.directory.path(module).is_some());
             let candidates = [open.clone(), if may_be_a_copy { used } else { Vec::new() }].concat();
-            let candidates = self.shortlist(candidates, stored, &mut prints)?;
+            let candidates = self.shortlist(candidates, stored, &mut unordered_hashes)?;
             if self.claim_first_equal(at, &candidates)? {
                 unplaced.extend((open.len() > 1).then_some(slot.name));
             } else if let [holder] = own[..] {
@@ -58,7 +58,7 @@ impl Tracer<'_, '_> {
         }
         if !unplaced.is_empty() {
             self.matcher.findings.push(Finding::warning(
-                "by-content",
+                Code::ByContent,
                 format!(
                     "The graph does not say where {} came from, so values alone paired them, which cannot show that \
                  two changed places. `parity` can.",
@@ -77,21 +77,26 @@ impl Tracer<'_, '_> {
                  transposition. `parity` can.",
                 names::summary(&open)
             );
-            self.matcher.findings.push(Finding::warning("by-content", message));
+            self.matcher.findings.push(Finding::warning(Code::ByContent, message));
         }
     }
 
-    fn shortlist(&self, mut holders: Vec<usize>, stored: &Tensor, prints: &mut Prints) -> Result<Vec<usize>> {
+    fn shortlist(
+        &self,
+        mut holders: Vec<usize>,
+        stored: &Tensor,
+        unordered_hashes: &mut UnorderedHashes,
+    ) -> Result<Vec<usize>> {
         if holders.len() > FEW {
             let dtype = stored.dtype;
-            let new = holders.iter().filter(|&&it| !prints.contains_key(&(it, dtype)));
+            let new = holders.iter().filter(|&&it| !unordered_hashes.contains_key(&(it, dtype)));
             let (keys, mut tensors): (Vec<_>, Vec<_>) =
                 new.filter_map(|&it| Some(((it, dtype), (self.held(it)?.clone(), dtype)))).unzip();
             tensors.push((stored.clone(), dtype));
-            let mut found = self.meter.prints(&tensors)?;
+            let mut found = self.meter.unordered_hashes(&tensors)?;
             let wanted = found.pop();
-            prints.extend(keys.into_iter().zip(found));
-            holders.sort_by_key(|&it| prints.get(&(it, dtype)) != wanted.as_ref());
+            unordered_hashes.extend(keys.into_iter().zip(found));
+            holders.sort_by_key(|&it| unordered_hashes.get(&(it, dtype)) != wanted.as_ref());
             holders.truncate(FEW);
         }
         Ok(holders)
@@ -116,7 +121,7 @@ impl Tracer<'_, '_> {
         Ok(false)
     }
 
-    /// Links a constant with the tensor of which it is the leading part, so that the judge can say so.
+    /// Links a constant with the tensor that it is a leading slice of, so that the judge can report the crop.
     fn follow_crop(&mut self, at: usize, stored: &Tensor) -> Result<()> {
         for holder in self.open_holders() {
             let Some(held) = self.held(holder).map(|held| Layout::Kept.apply(held, stored.shape())) else { continue };
@@ -127,7 +132,7 @@ impl Tracer<'_, '_> {
             if is_cut && !squeezed(part).is_empty() && self.agrees(held.window(&Region::whole(part)), stored)? {
                 let name = self.holder(holder).name;
                 self.matcher.findings.push(Finding::note(
-                    "cropped",
+                    Code::Cropped,
                     format!(
                         "Only part of {name} is in the graph, as when position embeddings are cut to the length of \
                      the example input. Export with that axis dynamic, or pass --ignore {name}."
@@ -140,28 +145,30 @@ impl Tracer<'_, '_> {
         Ok(())
     }
 
-    /// Exporters store equal tensors once. Each further site of a constant, if it names no module, accounts for one.
+    /// Exporters deduplicate equal tensors. Each further use of a constant that names no module accounts for one of
+    /// them.
     pub fn follow_merges(&mut self) -> Result<()> {
         let mut spare: HashMap<usize, isize> = HashMap::default();
-        self.wiring.sites.iter().for_each(|site| *spare.entry(site.constant).or_default() += 1);
+        self.wiring.uses.iter().for_each(|usage| *spare.entry(usage.constant).or_default() += 1);
         self.linked.keys().for_each(|(constant, _)| *spare.entry(*constant).or_default() -= 1);
         let open = self.open_holders();
-        for (at, site) in self.wiring.sites.iter().enumerate().filter(|_| !open.is_empty()) {
-            let is_weight =
-                self.constant(site.constant).role == Role::Required || self.matcher.is_linked(self.side, site.constant);
-            let members = site.module.iter().flat_map(|module| self.directory.members(module)).map(|(_, at)| *at);
-            let mut candidates = match &site.module {
+        for (at, usage) in self.wiring.uses.iter().enumerate().filter(|_| !open.is_empty()) {
+            let is_weight = self.constant(usage.constant).role == Role::Required
+                || self.matcher.is_linked(self.side, usage.constant);
+            let members = usage.module.iter().flat_map(|module| self.directory.members(module)).map(|(_, at)| *at);
+            let mut candidates = match &usage.module {
                 Some(_)
-                    if self.conventional(site).is_empty() && self.stored(site).is_some_and(|it| it.elements() > 1) =>
+                    if self.conventional(usage).is_empty()
+                        && self.stored(usage).is_some_and(|it| it.elements() > 1) =>
                 {
                     members.collect()
                 }
-                None if is_weight && site.alias.is_none_or(|_| self.is_anonymous(site)) => open.clone(),
+                None if is_weight && usage.alias.is_none_or(|_| self.is_anonymous(usage)) => open.clone(),
                 _ => continue,
             };
             candidates.retain(|&holder| !self.is_spoken_for(holder));
-            if spare[&site.constant] > 0 && self.claim_first_equal(at, &candidates)? {
-                spare.entry(site.constant).and_modify(|count| *count -= 1);
+            if spare[&usage.constant] > 0 && self.claim_first_equal(at, &candidates)? {
+                spare.entry(usage.constant).and_modify(|count| *count -= 1);
             }
         }
         Ok(())
@@ -188,7 +195,7 @@ impl Tracer<'_, '_> {
         if !excused.is_empty() {
             let message =
                 format!("All zeros in the {side}, and so left out of the graph: {}.", names::summary(&excused));
-            self.matcher.findings.push(super::at_best_equivalent(Finding::note("zero-bias", message)));
+            self.matcher.findings.push(super::at_best_equivalent(Finding::note(Code::ZeroBias, message)));
         }
         Ok(())
     }

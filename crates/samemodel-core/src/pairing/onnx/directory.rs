@@ -1,26 +1,25 @@
-//! The other model's tensors, under the names by which a graph's hints would call them.
+//! Indexes the other model's tensors by the names that a graph's hints would use.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::names;
+use samemodel_tensor::model::Model;
 
 use super::wiring::Wiring;
-use crate::model::Model;
-use crate::names;
 use crate::pairing::matcher::Matcher;
 use crate::pairing::slot::Side;
-use crate::pairing::ties;
 
-/// The tensors that one module holds itself: each one's key and slot.
+/// The tensors that a module owns directly: each one's key and slot.
 pub type Members = Vec<(String, usize)>;
 
 #[derive(Default)]
 pub struct Directory {
     modules: HashMap<String, Members>,
-    /// For each tail of the path of a module that no name has paired, the modules that end so.
+    /// Maps each suffix of an unpaired module's path to the modules that end with it.
     tails: HashMap<String, Vec<String>>,
-    /// The modules, and all that lie around them.
+    /// The modules and all their ancestors.
     paths: HashSet<String>,
-    /// The embeddings and heads, if the model lets one stand for the other.
+    /// The embeddings and heads, if the model may tie them.
     ends: Vec<(bool, usize)>,
 }
 
@@ -59,8 +58,9 @@ impl Directory {
         for (at, slot) in matcher.slots[side].iter().enumerate().filter(|(_, slot)| super::is_counted(slot)) {
             let mut known = match wiring {
                 Some(wiring) if wiring.constants[at].is_anonymous => {
-                    let by_site = wiring.sites_of(at).filter_map(|site| Some(join(site.module.as_ref()?, site.key()?)));
-                    by_site.collect_vec()
+                    let by_use =
+                        wiring.uses_of(at).filter_map(|usage| Some(join(usage.module.as_ref()?, usage.key()?)));
+                    by_use.collect_vec()
                 }
                 Some(_) => vec![slot.name.replace(".weight_bias", ".bias")],
                 None => vec![
@@ -80,8 +80,8 @@ impl Directory {
                             .for_each(|tail| directory.tails.entry(tail.into()).or_default().push(module.into()));
                     }
                 }
-                let is_end = may_tie && (ties::is_head(&name) || ties::is_embedding(&name));
-                directory.ends.extend(is_end.then(|| (ties::is_head(&name), at)));
+                let is_end = may_tie && (names::is_head(&name) || names::is_embedding(&name));
+                directory.ends.extend(is_end.then(|| (names::is_head(&name), at)));
             }
         }
         directory
@@ -126,9 +126,9 @@ impl Directory {
         self.find(module, key).next()
     }
 
-    /// The embeddings that may stand for the head `name`, or the heads for an embedding.
+    /// The embeddings that may be tied to the head `name`, or the heads for an embedding.
     pub fn other_ends(&self, name: &str) -> impl Iterator<Item = usize> {
-        let (is_head, is_embedding) = (ties::is_head(name), ties::is_embedding(name));
+        let (is_head, is_embedding) = (names::is_head(name), names::is_embedding(name));
         self.ends.iter().filter(move |(head, _)| if *head { is_embedding } else { is_head }).map(|(_, at)| *at)
     }
 }

@@ -1,28 +1,28 @@
-//! A BatchNorm that the exporter folded into the convolution or Gemm before it.
+//! Matches a BatchNorm that the exporter folded into the preceding convolution or Gemm.
 
 use std::cmp::Reverse;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names;
+use samemodel_tensor::measure::Comparison;
+use samemodel_tensor::model::{Adjustment, BatchNorm, Dtype, Region, Tensor};
 
 use super::directory::{join, split};
 use super::tracer::{Derivation, Tracer};
-use super::wiring::Site;
-use crate::fault::Result;
-use crate::measure::Comparison;
-use crate::model::{Adjustment, BatchNorm, Dtype, Region, Tensor};
-use crate::names;
+use super::wiring::InitializerUse;
 use crate::report::{Finding, Step, Verdict};
 
-/// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the commonest first.
+/// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the most common first.
 const EPSILONS: [f64; 9] = [1e-5, 1e-3, 1e-4, 1.001e-5, 2e-5, 1e-6, 1e-2, 1e-7, 1e-8];
-/// How many BatchNorms, by nearness of their names, are tried for one layer.
+/// How many BatchNorms, ranked by name similarity, are tried for one layer.
 const NEAREST: usize = 8;
-/// How many values of each channel choose epsilon.
+/// How many values of each channel are sampled to choose epsilon.
 const SAMPLED: u64 = 4;
 
-pub fn may_be_folded(site: &Site) -> bool {
-    ["Conv", "ConvTranspose", "Gemm"].contains(&site.op())
+pub fn may_be_folded(usage: &InitializerUse) -> bool {
+    ["Conv", "ConvTranspose", "Gemm"].contains(&usage.op())
 }
 
 /// A BatchNorm of the other model that no node of the graph reads.
@@ -35,7 +35,7 @@ struct Norm<'m> {
 
 #[derive(Clone, Copy)]
 struct Fold {
-    site: usize,
+    usage: usize,
     weight: usize,
     bias: Option<usize>,
     norm: usize,
@@ -51,10 +51,10 @@ impl<'m> Tracer<'_, 'm> {
             self.matcher.slots[self.side.other()].iter().map(|slot| slot.name).zip(0..).collect();
         let open = self.open_holders();
         let norms = open.iter().filter_map(|&at| self.norm(at, &places)).collect_vec();
-        // Each layer's fold as its values show it, and as the names suggest it.
+        // For each layer: the fold that its values fit, and the fold that the names suggest.
         let mut folds: Vec<(Fold, Fold)> = Vec::new();
         for at in self.untraced().into_iter().filter(|_| !norms.is_empty()) {
-            if may_be_folded(self.site(at)) && self.site(at).input == 1 {
+            if may_be_folded(self.usage(at)) && self.usage(at).input == 1 {
                 folds.extend(self.search(at, &norms, &open, &places)?);
             }
         }
@@ -66,13 +66,13 @@ impl<'m> Tracer<'_, 'm> {
             self.link_fold(fold, &norms[fold.norm]);
         }
         if let Some(dtype) = folds.iter().find_map(|fold| fold.cast) {
-            let note = Finding::note("cast", format!("The model was cast to {dtype} before BatchNorm was folded."));
+            let note = Finding::note(Code::Cast, format!("The model was cast to {dtype} before BatchNorm was folded."));
             self.matcher.findings.push(Finding { verdict: Some(Verdict::Close), ..note });
         }
         for group in names::group_by(&folds, |fold| fold.epsilon.map(f64::to_bits)) {
             let modules = names::summary(&group.iter().map(|fold| norms[fold.norm].module).collect_vec());
             self.matcher.findings.push(Finding::note(
-                "fold",
+                Code::Fold,
                 match group[0].epsilon {
                     Some(epsilon) => {
                         format!("BatchNorm is folded into the layer before it, with epsilon {epsilon:e}: {modules}.")
@@ -106,7 +106,7 @@ impl<'m> Tracer<'_, 'm> {
         Some(Norm { module, holders, vectors })
     }
 
-    /// The fold that fits the layer of `at` (or the likeliest, if none does), and the likeliest.
+    /// Returns the fold that fits the layer of `at` (or the most likely one, if none does), and the most likely one.
     fn search(
         &self,
         at: usize,
@@ -114,18 +114,18 @@ impl<'m> Tracer<'_, 'm> {
         open: &[usize],
         places: &HashMap<&str, usize>,
     ) -> Result<Option<(Fold, Fold)>> {
-        let site = self.site(at);
-        let Some(stored) = self.stored(site) else { return Ok(None) };
-        let hinted = self.namesake(site).or_else(|| self.conventional(site).first().copied());
-        let unhinted = || open.iter().copied().filter(|&it| self.is_anonymous(site) && self.fits(site, it)).collect();
+        let usage = self.usage(at);
+        let Some(stored) = self.stored(usage) else { return Ok(None) };
+        let hinted = self.same_name_slot(usage).or_else(|| self.conventional(usage).first().copied());
+        let unhinted = || open.iter().copied().filter(|&it| self.is_anonymous(usage) && self.fits(usage, it)).collect();
         // Dynamo gives the node the BatchNorm's module.
-        let named = site.module.as_ref().and_then(|module| self.directory.find(module, "running_var").next());
+        let named = usage.module.as_ref().and_then(|module| self.directory.find(module, "running_var").next());
         let mut likeliest = None;
         for weight in hinted.map_or_else(unhinted, |it| vec![it]) {
             let Some(held) = self.held(weight).filter(|it| it.dtype.float().is_some() && it.shape().len() > 1) else {
                 continue;
             };
-            let (module, axis) = (split(self.holder(weight).name).0, channel_axis(site));
+            let (module, axis) = (split(self.holder(weight).name).0, channel_axis(usage));
             let channels = &held.shape()[axis..=axis];
             let fitting = norms.iter().positions(|norm| {
                 norm.vectors.variance.shape() == channels && named.is_none_or(|it| it == norm.holders[0][0])
@@ -140,7 +140,7 @@ impl<'m> Tracer<'_, 'm> {
                 .get(&*join(module, "bias"))
                 .copied()
                 .filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
-            let first = Fold { site: at, weight, bias, norm: nearest[0], epsilon: None, cast: None };
+            let first = Fold { usage: at, weight, bias, norm: nearest[0], epsilon: None, cast: None };
             let cast = (self.tolerance.allow_rounding && stored.dtype != held.dtype).then_some(stored.dtype);
             for (cast, norm) in [None, cast].into_iter().dedup().cartesian_product(nearest) {
                 let fold = Fold { norm, cast, ..first };
@@ -148,17 +148,17 @@ impl<'m> Tracer<'_, 'm> {
                     return Ok(Some((Fold { epsilon: Some(epsilon), ..fold }, first)));
                 }
             }
-            likeliest = hinted.filter(|_| named.is_some() || site.op() != "Gemm").map(|_| (first, first));
+            likeliest = hinted.filter(|_| named.is_some() || usage.op() != "Gemm").map(|_| (first, first));
         }
         Ok(likeliest)
     }
 
     /// Chosen on the bias and a few values of every channel. The link then compares all of the weight.
     fn fitting_epsilon(&self, fold: Fold, norm: &Norm) -> Result<Option<f64>> {
-        let site = self.site(fold.site);
-        let Some(stored) = self.stored(site) else { return Ok(None) };
-        let stored_bias = self.wiring.beside(fold.site, 2).and_then(|at| self.stored(self.site(at)));
-        let axis = usize::from(site.reads_outputs_first() == Some(false)).max(channel_axis(site));
+        let usage = self.usage(fold.usage);
+        let Some(stored) = self.stored(usage) else { return Ok(None) };
+        let stored_bias = self.wiring.beside(fold.usage, 2).and_then(|at| self.stored(self.usage(at)));
+        let axis = usize::from(usage.reads_outputs_first() == Some(false)).max(channel_axis(usage));
         for epsilon in EPSILONS {
             let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
             let zeros = Tensor::zeros(stored.dtype, bias.0.shape().into());
@@ -187,10 +187,10 @@ impl<'m> Tracer<'_, 'm> {
         Ok(self.meter.differences(&[comparison])?.iter().all(|it| it.failing(tolerance).count == 0))
     }
 
-    /// The folded weight, as the site reads it, and the folded bias.
+    /// The folded weight, laid out as the node reads it, and the folded bias.
     fn folded(&self, fold: &Fold, norm: &Norm) -> Option<[(Tensor, Adjustment); 2]> {
         let cast = |tensor: &Tensor| fold.cast.and_then(|dtype| tensor.cast(dtype)).unwrap_or_else(|| tensor.clone());
-        let (site, weight, vectors) = (self.site(fold.site), &cast(self.held(fold.weight)?), &norm.vectors);
+        let (usage, weight, vectors) = (self.usage(fold.usage), &cast(self.held(fold.weight)?), &norm.vectors);
         let norm = BatchNorm {
             mean: cast(&vectors.mean),
             variance: cast(&vectors.variance),
@@ -200,9 +200,9 @@ impl<'m> Tracer<'_, 'm> {
         };
         let zeros = Tensor::zeros(weight.dtype, norm.mean.shape().into());
         let bias = norm.fold_bias(&fold.bias.and_then(|at| self.held(at)).map_or(zeros, cast));
-        Some(match site.reads_outputs_first() {
+        Some(match usage.reads_outputs_first() {
             Some(false) if weight.shape().len() == 2 => [norm.fold_weight(&weight.transposed(), 1), bias],
-            _ => [norm.fold_weight(weight, channel_axis(site)), bias],
+            _ => [norm.fold_weight(weight, channel_axis(usage)), bias],
         })
     }
 
@@ -210,11 +210,11 @@ impl<'m> Tracer<'_, 'm> {
         let Some([weight, bias]) = self.folded(fold, norm) else { return };
         let mut of_weight = [&[fold.weight], &norm.holders[0][..]].concat();
         let of_bias = fold.bias.into_iter().chain(norm.holders[1].iter().copied()).collect_vec();
-        let bias_site = self.wiring.beside(fold.site, 2);
+        let bias_use = self.wiring.beside(fold.usage, 2);
         // A fold that fits without a bias has shown that its bias is zero.
-        of_weight.extend(of_bias.iter().filter(|_| bias_site.is_none() && fold.epsilon.is_some()));
-        for (at, holders, (tensor, adjustment)) in [(Some(fold.site), of_weight, weight), (bias_site, of_bias, bias)] {
-            let Some((at, stored)) = at.and_then(|at| Some((at, self.stored(self.site(at))?))) else { continue };
+        of_weight.extend(of_bias.iter().filter(|_| bias_use.is_none() && fold.epsilon.is_some()));
+        for (at, holders, (tensor, adjustment)) in [(Some(fold.usage), of_weight, weight), (bias_use, of_bias, bias)] {
+            let Some((at, stored)) = at.and_then(|at| Some((at, self.stored(self.usage(at))?))) else { continue };
             // The fold's own rounding must not excuse a cast that the user did not allow.
             let is_cast = stored.dtype != tensor.dtype;
             let slack = adjustment.slack_in(&tensor, stored.dtype);
@@ -225,8 +225,8 @@ impl<'m> Tracer<'_, 'm> {
     }
 }
 
-fn channel_axis(site: &Site) -> usize {
-    usize::from(site.node.is("ConvTranspose"))
+fn channel_axis(usage: &InitializerUse) -> usize {
+    usize::from(usage.node.is("ConvTranspose"))
 }
 
 /// Greater for a BatchNorm that more likely follows `layer`: `a.bn2` after `a.conv2`, and `a.4` after `a.3`.
@@ -238,16 +238,16 @@ fn nearness(layer: &str, norm: &str) -> (usize, bool, Reverse<u64>, usize) {
     (shared, number(norm) >= number(layer), Reverse(number(norm).abs_diff(number(layer))), letters)
 }
 
-/// A layer may be followed by a BatchNorm of any name, but layers that took each other's are held to their own.
+/// A BatchNorm may have any name, but layers that swapped BatchNorms are compared with their own.
 fn refuse_exchanges(folds: &mut [(Fold, Fold)]) {
-    let mut suspects = folds.iter().positions(|(found, likeliest)| found.norm != likeliest.norm).collect_vec();
+    let mut hypotheses = folds.iter().positions(|(found, likeliest)| found.norm != likeliest.norm).collect_vec();
     loop {
-        let taken: HashSet<_> = suspects.iter().map(|&at| folds[at].0.norm).collect();
-        let wanted: HashSet<_> = suspects.iter().map(|&at| folds[at].1.norm).collect();
-        let before = suspects.len();
-        suspects.retain(|&at| taken.contains(&folds[at].1.norm) && wanted.contains(&folds[at].0.norm));
-        if suspects.len() == before {
-            return suspects.into_iter().for_each(|at| folds[at].0 = folds[at].1);
+        let taken: HashSet<_> = hypotheses.iter().map(|&at| folds[at].0.norm).collect();
+        let wanted: HashSet<_> = hypotheses.iter().map(|&at| folds[at].1.norm).collect();
+        let before = hypotheses.len();
+        hypotheses.retain(|&at| taken.contains(&folds[at].1.norm) && wanted.contains(&folds[at].0.norm));
+        if hypotheses.len() == before {
+            return hypotheses.into_iter().for_each(|at| folds[at].0 = folds[at].1);
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Which way round a weight must be stored, given how the graph multiplies by it.
+//! Decides whether a weight must be stored transposed, given how the graph multiplies by it.
 
 use foldhash::HashMap;
+use samemodel_base::fault::Result;
+use samemodel_tensor::model::{Dims, Tensor, squeezed};
 
 use super::directory::{ancestors, join, split};
 use super::tracer::Tracer;
-use super::wiring::Site;
-use crate::fault::Result;
-use crate::model::{Dims, Tensor, squeezed};
+use super::wiring::InitializerUse;
 use crate::pairing::slot::Slot;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,10 +26,12 @@ impl Layout {
     }
 }
 
-/// What a checkpoint's oblong matrices say of its square ones. Linear stores outputs first, GPT-2's Conv1D inputs first.
+/// The orientation of a checkpoint's square matrices, inferred from its non-square ones. Linear stores outputs first,
+/// GPT-2's Conv1D inputs first.
 #[derive(Default)]
 pub struct Conventions {
-    /// For a module with an oblong weight and a bias, and the two around it: whether outputs come first, if they agree.
+    /// For a module with a non-square weight and a bias, and two of its ancestors: whether outputs come first, if they
+    /// agree.
     outputs_first: HashMap<String, Option<bool>>,
 }
 
@@ -59,26 +61,26 @@ impl Conventions {
 }
 
 impl Tracer<'_, '_> {
-    /// Whether the constant of `site` has the shape of `holder`, either way round.
-    pub fn fits(&self, site: &Site, holder: usize) -> bool {
-        self.stored(site).zip(self.held(holder)).is_some_and(|(stored, held)| {
+    /// Whether the constant of `usage` has the shape of `holder`, transposed or not.
+    pub fn fits(&self, usage: &InitializerUse, holder: usize) -> bool {
+        self.stored(usage).zip(self.held(holder)).is_some_and(|(stored, held)| {
             squeezed(stored.shape()) == squeezed(held.shape())
                 || held.shape().len() == 2 && stored.shape().iter().eq(held.shape().iter().rev())
         })
     }
 
-    /// How `holder` must be stored for `site` to compute what the model does. Values decide only if nothing else can.
-    pub fn layout(&self, site: &Site, holder: usize) -> Result<Layout> {
-        let matrices = self.stored(site).zip(self.held(holder)).filter(|(_, held)| held.shape().len() == 2);
+    /// How `holder` must be stored for `usage` to compute what the model does. Values decide only if nothing else can.
+    pub fn layout(&self, usage: &InitializerUse, holder: usize) -> Result<Layout> {
+        let matrices = self.stored(usage).zip(self.held(holder)).filter(|(_, held)| held.shape().len() == 2);
         let Some((stored, held)) = matrices.filter(|(stored, _)| stored.shape().len() == 2) else {
             return Ok(Layout::Kept);
         };
         let when = |is_transposed| if is_transposed { Layout::Transposed } else { Layout::Kept };
-        let reads = site.reads_outputs_first();
-        if let Some((reads, holds)) = reads.zip(self.holds_outputs_first(site, holder, held)) {
+        let reads = usage.reads_outputs_first();
+        if let Some((reads, holds)) = reads.zip(self.holds_outputs_first(usage, holder, held)) {
             return Ok(when(reads != holds));
         }
-        let keeps_its_name = self.namesake(site) == Some(holder);
+        let keeps_its_name = self.same_name_slot(usage) == Some(holder);
         Ok(when(if held.shape()[0] == held.shape()[1] {
             !keeps_its_name && !self.agrees(held.clone(), stored)? && self.agrees(held.transposed(), stored)?
         } else {
@@ -87,30 +89,30 @@ impl Tracer<'_, '_> {
         }))
     }
 
-    /// Whether nothing but its values says that the square `holder` belongs in `layout`.
-    pub fn is_layout_open(&self, site: &Site, holder: usize, layout: Layout) -> bool {
+    /// Whether only its values show that the square `holder` belongs in `layout`.
+    pub fn is_layout_open(&self, usage: &InitializerUse, holder: usize, layout: Layout) -> bool {
         let square =
             self.held(holder).filter(|held| matches!(held.shape(), [rows @ (2..), columns] if rows == columns));
         square.is_some_and(|held| {
-            self.namesake(site) != Some(holder)
-                && match site.reads_outputs_first() {
-                    Some(_) => self.holds_outputs_first(site, holder, held).is_none(),
+            self.same_name_slot(usage) != Some(holder)
+                && match usage.reads_outputs_first() {
+                    Some(_) => self.holds_outputs_first(usage, holder, held).is_none(),
                     None => layout == Layout::Transposed,
                 }
         })
     }
 
-    fn holds_outputs_first(&self, site: &Site, holder: usize, held: &Tensor) -> Option<bool> {
+    fn holds_outputs_first(&self, usage: &InitializerUse, holder: usize, held: &Tensor) -> Option<bool> {
         if let Some(wiring) = self.other_wiring {
-            return wiring.sites_of(holder).find_map(Site::reads_outputs_first);
+            return wiring.uses_of(holder).find_map(InitializerUse::reads_outputs_first);
         }
         let name = self.holder(holder).name;
-        // Code outside a layer may use that layer's weight a second time, either way round.
+        // Code outside a layer may reuse that layer's weight, transposed or not.
         let is_borrowed = self.is_spoken_for(holder)
-            && !self.linked.contains_key(&(site.constant, holder))
-            && !self.conventional(site).contains(&holder);
+            && !self.linked.contains_key(&(usage.constant, holder))
+            && !self.conventional(usage).contains(&holder);
         let (is_weight, is_square) = (name.ends_with("weight"), held.shape()[0] == held.shape()[1]);
-        match site.made_from() {
+        match usage.made_from() {
             _ if is_borrowed => None,
             Some((_, "aten.linear.default")) if is_weight || is_square => Some(true),
             _ if !is_weight => None,

@@ -1,10 +1,9 @@
-//! Which values the outputs of a graph depend on.
+//! Finds the values that a graph's outputs depend on.
 
 use foldhash::{HashMap, HashSet};
+use samemodel_tensor::model::graph::{Graph, Node};
 
-use crate::model::graph::{Graph, Node};
-
-/// Those of the graphs around it too, since a subgraph may read them.
+/// Includes values of enclosing graphs, since a subgraph may read them.
 pub fn needed_values(graph: &Graph) -> HashSet<&str> {
     let mut makers: HashMap<&str, usize> = HashMap::default();
     for (at, node) in graph.nodes.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! What ONNX requires of names and layouts: follows each constant of a graph back to the other model's tensors.
+//! Traces each constant of an ONNX graph back to the other model's tensors.
 //!
 //! docs/onnx.md gives the order in which hints are trusted.
 
@@ -7,8 +7,8 @@ mod content;
 mod directory;
 mod folding;
 mod hints;
+mod isomorphism;
 mod layout;
-mod likeness;
 mod liveness;
 mod quantized;
 mod quantized_nodes;
@@ -19,18 +19,18 @@ mod wiring;
 
 use foldhash::HashSet;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::{glob, names};
+use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::{Dtype, Model};
 use smallvec::smallvec;
 
 use super::Policy;
 use super::matcher::{Link, Matcher};
 use super::slot::{Expected, Role, Side, Slot};
-use crate::fault::Result;
-use crate::measure::Meter;
-use crate::model::{Dtype, Model};
 use crate::report::{Finding, Step, Verdict};
-use crate::{glob, names};
 use directory::Directory;
-use likeness::Likeness;
+use isomorphism::Isomorphism;
 pub use quantized::decode as decode_quantized;
 use tracer::Tracer;
 use wiring::Wiring;
@@ -48,17 +48,17 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
     let other_wiring = wirings[side.other()].as_ref();
     let mut are_twins = false;
     if let ([Some(source), Some(export)], Some(other_wiring)) = (models.map(|it| it.graph.as_deref()), other_wiring) {
-        let likeness = likeness::of([source, export], meter)?;
-        are_twins = !matches!(likeness, Likeness::Unlike(_)) && link_by_place([other_wiring, wiring], matcher);
+        let isomorphism = isomorphism::of([source, export], meter)?;
+        are_twins = !matches!(isomorphism, Isomorphism::Unlike(_)) && link_by_place([other_wiring, wiring], matcher);
         if !are_twins {
-            // Two exporters give one made-up name to different things.
+            // Two exporters may generate the same name for different tensors.
             matcher.unlink(|link| wiring.constants[link.export].is_anonymous);
         }
-        matcher.findings.push(of_graphs(likeness, policy));
+        matcher.findings.push(of_graphs(isomorphism, policy));
     } else {
         let message =
             "Equal weights do not prove that the graph computes the same. Run `samemodel parity` to compare outputs.";
-        matcher.findings.push(Finding::note("graph", message));
+        matcher.findings.push(Finding::note(Code::Graph, message));
     }
     for side in Side::BOTH {
         set_aside(side, wirings[side].as_ref(), matcher, policy, meter)?;
@@ -78,7 +78,7 @@ fn trace(mut tracer: Tracer) -> Result<()> {
     tracer.recall_float_names();
     tracer.follow_recurrent()?;
     // First the BatchNorms that are still nodes, so that only the folded ones are left.
-    tracer.follow_hints(|site| !folding::may_be_folded(site))?;
+    tracer.follow_hints(|usage| !folding::may_be_folded(usage))?;
     tracer.follow_folds()?;
     tracer.follow_hints(folding::may_be_folded)?;
     tracer.follow_splits()?;
@@ -108,30 +108,30 @@ fn at_best_equivalent(finding: Finding) -> Finding {
     Finding { verdict: Some(Verdict::Equivalent), ..finding }
 }
 
-fn of_graphs(likeness: Likeness, policy: &Policy) -> Finding {
+fn of_graphs(isomorphism: Isomorphism, policy: &Policy) -> Finding {
     let parity = "Run `samemodel parity` to compare their outputs";
-    match likeness {
-        Likeness::Same => Finding::note("graph", "The graphs have the same nodes, attributes and connections."),
-        Likeness::Edited(how) if !policy.weights_only => {
-            Finding::different("graph", format!("The graph was changed: {how}. {parity}, or pass --weights-only."))
+    match isomorphism {
+        Isomorphism::Same => Finding::note(Code::Graph, "The graphs have the same nodes, attributes and connections."),
+        Isomorphism::Edited(how) if !policy.weights_only => {
+            Finding::different(Code::Graph, format!("The graph was changed: {how}. {parity}, or pass --weights-only."))
         }
-        Likeness::Edited(how) | Likeness::Redeclared(how) | Likeness::Unlike(how) => {
+        Isomorphism::Edited(how) | Isomorphism::Redeclared(how) | Isomorphism::Unlike(how) => {
             let finding = if policy.weights_only { Finding::note } else { Finding::warning };
             at_best_equivalent(finding(
-                "graph",
+                Code::Graph,
                 format!("The graphs differ: {how}. Equal weights do not prove them the same. {parity}."),
             ))
         }
     }
 }
 
-/// In graphs that are connected alike, each constant answers for the one in its place, whatever their names.
+/// In isomorphic graphs, pairs constants by position, whatever their names.
 fn link_by_place(wirings: [&Wiring; 2], matcher: &mut Matcher) -> bool {
-    let [ours, theirs] = wirings.map(|wiring| &wiring.sites);
+    let [ours, theirs] = wirings.map(|wiring| &wiring.uses);
     if ours.len() != theirs.len() || ours.iter().zip(theirs).any(|(a, b)| a.input != b.input) {
         return false;
     }
-    let is_placed = |side: Side, at: usize| !wirings[side].constants[at].sites.is_empty();
+    let is_placed = |side: Side, at: usize| !wirings[side].constants[at].uses.is_empty();
     matcher.unlink(|link| is_placed(Side::Source, link.sources[0]) || is_placed(Side::Export, link.export));
     let by_rule: HashSet<_> = matcher.links.iter().map(|link| (link.sources[0], link.export)).collect();
     let places = ours.iter().zip(theirs).map(|(a, b)| (a.constant, b.constant)).unique();
@@ -143,7 +143,7 @@ fn link_by_place(wirings: [&Wiring; 2], matcher: &mut Matcher) -> bool {
     true
 }
 
-/// Stops counting a graph's own constants, and what a checkpoint holds only for training.
+/// Excludes a graph's own constants, and tensors that a checkpoint holds only for training.
 fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy: &Policy, meter: &Meter) -> Result<()> {
     let mut transient = Vec::new();
     for (at, slot) in matcher.unlinked(side).map(|(at, slot)| (at, *slot)).collect_vec() {
@@ -154,18 +154,18 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
         let Some(wiring) = wiring else { continue };
         transient.extend(wiring.constants[at].is_marked_as_transient().then_some(slot.name));
         // The user knows an anonymous weight by the name of its parameter.
-        let is_ignored = |site: &wiring::Site| {
-            let name = site.module.as_ref().zip(site.key()).map(|(module, key)| directory::join(module, key));
+        let is_ignored = |usage: &wiring::InitializerUse| {
+            let name = usage.module.as_ref().zip(usage.key()).map(|(module, key)| directory::join(module, key));
             name.is_some_and(|name| policy.ignore.iter().any(|pattern| glob::matches(pattern, &name)))
         };
         let constant = &wiring.constants[at];
         matcher.slots[side][at].ignored |=
-            constant.is_anonymous && !constant.sites.is_empty() && wiring.sites_of(at).all(is_ignored);
+            constant.is_anonymous && !constant.uses.is_empty() && wiring.uses_of(at).all(is_ignored);
     }
     if !transient.is_empty() {
         let message =
             format!("Not counted, since no state dict holds them: the {side}'s {}.", names::summary(&transient));
-        matcher.findings.push(Finding::note("not-state", message));
+        matcher.findings.push(Finding::note(Code::NotState, message));
     }
     Ok(())
 }
@@ -174,9 +174,9 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
 fn narrowed_weights(side: Side, wirings: &[Option<Wiring>; 2], matcher: &Matcher, policy: &Policy) -> Option<Finding> {
     let casts = |side: Side, link: &Link| {
         let at = link.place(side);
-        let sites = wirings[side].iter().flat_map(move |wiring| wiring.sites_of(at));
+        let uses = wirings[side].iter().flat_map(move |wiring| wiring.uses_of(at));
         // A mask or a table of indices may well be stored as floats.
-        sites.filter_map(|site| site.narrowed.filter(|to| to.float().is_some() || site.key().is_some())).collect_vec()
+        uses.filter_map(|usage| usage.narrowed.filter(|to| to.float().is_some() || usage.key().is_some())).collect_vec()
     };
     let (mut narrowed, mut is_allowed) = (Vec::new(), policy.tolerance.allow_rounding);
     for link in
@@ -192,9 +192,9 @@ fn narrowed_weights(side: Side, wirings: &[Option<Wiring>; 2], matcher: &Matcher
     (!narrowed.is_empty()).then(|| {
         let message = format!("The {side}'s graph casts {} before use.", names::first_few(&narrowed));
         if is_allowed {
-            Finding { verdict: Some(Verdict::Close), ..Finding::note("cast", message) }
+            Finding { verdict: Some(Verdict::Close), ..Finding::note(Code::Cast, message) }
         } else {
-            Finding::different("cast", format!("{message} If a narrower float is meant, pass --allow-cast."))
+            Finding::different(Code::Cast, format!("{message} If a narrower float is meant, pass --allow-cast."))
         }
     })
 }
@@ -219,5 +219,5 @@ fn unread_weights(side: Side, wiring: &Wiring, other_wiring: Option<&Wiring>, ma
     // A graph that reads none of its weights is only a container for them.
     let reads_some = matcher.links.iter().any(|link| !is_unread(&link));
     let finding = if reads_some { Finding::different } else { Finding::warning };
-    (!unread.is_empty()).then(|| finding("unused-weight", message()))
+    (!unread.is_empty()).then(|| finding(Code::UnusedWeight, message()))
 }

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Meter, Survey};
+use samemodel_tensor::model::graph::{Attribute, Graph, Node};
+use samemodel_tensor::model::{Groups, Item, Model, Scaled, Tensor, Value};
 
 use super::quantized_nodes::{Edit, Flow, Reading};
 use super::tracer::Tracer;
-use crate::fault::Result;
-use crate::measure::{Meter, Survey};
-use crate::model::graph::{Attribute, Graph, Node};
-use crate::model::{Groups, Item, Model, Scaled, Tensor, Value};
 use crate::pairing::quantized::Decoded;
 
-/// A bias has the scale of its weight times that of its input, which is believed up to this: a range of about 1000.
+/// A bias's scale is the weight's scale times the input's. The input's is trusted up to this: a range of about 1000.
 const COARSEST_INPUT_SCALE: f64 = 4.0;
 /// Allows for the rounding of that product.
 const ROUNDING: f64 = 1.01;
@@ -37,7 +37,7 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     let readings = edits.iter().flatten().flat_map(|edit| &edit.readings).into_group_map_by(|it| it.codes);
     let mut weights = HashMap::default();
     for (codes, readings) in readings {
-        // A weight that is read with two scales has no one value.
+        // A weight that is read with two different scales has no single float value.
         if readings.iter().map(|it| (it.scale, it.factor, it.zero, it.axis, it.block)).all_equal() {
             weights.extend(weight(readings[0], &constants, meter)?.map(|tensor| (codes, tensor)));
         }
@@ -57,7 +57,7 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     for_each_graph(&mut float, &mut |graph| {
         graph.initializers.retain(|it| !spent.contains(&*it.name));
         graph.nodes.retain(|node| node.constant().is_none_or(|(name, _)| !spent.contains(name)));
-        // The exporter's notes on a weight stay under its former name.
+        // The exporter's metadata for a weight stays under its original name.
         let renamed: HashMap<_, _> = weights.keys().map(|&name| (float_name(name), name)).collect();
         for info in graph.value_info.iter_mut().filter(|info| !info.metadata.is_empty()) {
             renamed.get(&*info.name).copied().inspect(|&name| name.clone_into(&mut info.name));
@@ -163,7 +163,7 @@ fn values_read(graph: &Graph) -> HashSet<String> {
 }
 
 impl Tracer<'_, '_> {
-    /// Takes each quantised weight as the namesake of the tensor whose name it had before.
+    /// Pairs each quantised weight by the name that it had before quantisation.
     pub fn recall_float_names(&mut self) {
         for (at, slot) in self.matcher.slots[self.side].iter().enumerate() {
             if slot.item.tensor().is_some_and(|tensor| tensor.quantization.is_some())

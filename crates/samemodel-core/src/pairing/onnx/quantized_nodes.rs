@@ -1,15 +1,15 @@
-//! The patterns of nodes that ONNX Runtime's quantiser writes, and the float nodes that each stands for.
+//! Recognises the node patterns that ONNX Runtime's quantiser writes, and gives the equivalent float nodes.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_tensor::model::graph::{Attribute, Graph, Node};
+use samemodel_tensor::model::{Dtype, Tensor};
 
 use super::quantized_operators::Operator;
-use crate::model::graph::{Attribute, Graph, Node};
-use crate::model::{Dtype, Tensor};
 
-/// Nodes that only move codes about may come before these are dequantised.
+/// Operators that only move quantised values, and so may come before dequantisation.
 const MOVERS: [&str; 4] = ["Gather", "Transpose", "Identity", "Reshape"];
-/// These too may work on the codes of a computed value.
+/// These may also operate on quantised activations.
 const SELECTORS: [&str; 8] = ["Flatten", "MaxPool", "Pad", "Relu", "Resize", "Split", "Squeeze", "Unsqueeze"];
 const MOST_MOVES: usize = 8;
 
@@ -20,19 +20,19 @@ pub struct Reading<'m> {
     /// One number by which each scale is multiplied.
     pub factor: Option<&'m str>,
     pub zero: Option<&'m str>,
-    /// Along which scales may vary, if they may. A negative one counts from the end.
+    /// The axis along which scales vary, if any. A negative one counts from the end.
     pub axis: Option<i64>,
-    /// How many elements along it share a scale; 0 if all of one index do.
+    /// How many elements along the axis share a scale; 0 for one scale per index.
     pub block: u64,
-    /// Of a bias: the scales of its layer's input and weight.
+    /// For a bias: the scales of its layer's input and weight.
     pub layer_scales: Option<[&'m str; 2]>,
 }
 
-/// One change to a graph. Nodes are given by their places.
+/// One change to a graph. Nodes are given by index.
 #[derive(Default)]
 pub struct Edit<'m> {
     pub at: usize,
-    /// Without one, whatever read the node's output reads its first input.
+    /// If `None`, the node is removed and its consumers read its first input.
     pub replacement: Option<Node>,
     pub removed: Vec<usize>,
     pub readings: Vec<Reading<'m>>,
@@ -60,7 +60,7 @@ pub fn integer(node: &Node, attribute: &str) -> Option<i64> {
     }
 }
 
-/// Which node makes, and which nodes read, each value of one graph.
+/// The producer and consumers of each value in one graph.
 pub struct Flow<'m, 'a> {
     nodes: &'m [Node],
     constants: &'a HashMap<&'m str, &'m Tensor>,
@@ -149,8 +149,8 @@ impl<'m, 'a> Flow<'m, 'a> {
         scale(0).zip(scale(1)).map(Into::into).filter(|_| layer.inputs.get(2) == bias.outputs.first())
     }
 
-    /// Either node of QuantizeLinear → DequantizeLinear, on a value that is computed. On a float weight the pair stays,
-    /// since its scale would otherwise go unjudged.
+    /// Either node of QuantizeLinear → DequantizeLinear on an activation. On a float weight the pair is kept, since its
+    /// scale would otherwise go unchecked.
     fn of_activation(&self, at: usize, node: &'m Node) -> Option<Edit<'m>> {
         let quantiser = if is_linear(node, "DequantizeLinear") { self.coder(&node.inputs[0])? } else { node };
         let is_of_computed = is_linear(quantiser, "QuantizeLinear") && self.origin(&quantiser.inputs[0]).is_none();
@@ -160,7 +160,7 @@ impl<'m, 'a> Flow<'m, 'a> {
         Some(Edit { at, activation_scales: vec![self.constant(&node.inputs[1])?], ..Edit::default() })
     }
 
-    /// The node that made the codes which `value` holds.
+    /// The node that quantised `value`.
     fn coder(&self, value: &str) -> Option<&'m Node> {
         let makers = std::iter::successors(self.maker(value), |(_, node)| self.maker(node.inputs.first()?));
         let keeps_codes = |node: &Node| MOVERS.iter().chain(&SELECTORS).any(|op| node.is(op));

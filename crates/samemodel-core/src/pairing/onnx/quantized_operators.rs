@@ -1,16 +1,17 @@
-//! Operators that take codes with their scales and zero points, as in ONNX Runtime's QOperator format.
+//! Describes operators that take quantised inputs with scales and zero points, as in ONNX Runtime's QOperator format.
+
+use samemodel_tensor::model::graph::{Attribute, Node};
 
 use super::quantized_nodes::{Edit, Flow, Reading, integer};
-use crate::model::graph::{Attribute, Node};
 
-/// What an operator computes, and the places of its inputs.
+/// What an operator computes, and the indices of its inputs.
 pub struct Operator<'m> {
     float: &'m str,
     /// Each is followed by its scale and its zero point.
     operands: Vec<usize>,
     output_scale: usize,
     bias: Option<usize>,
-    /// Along which the second operand's scales may vary.
+    /// The axis along which the second operand's scales may vary.
     axis: Option<i64>,
 }
 

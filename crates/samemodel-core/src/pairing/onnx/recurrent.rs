@@ -1,19 +1,19 @@
-//! LSTM, GRU and RNN weights, which ONNX stacks by direction and holds with its gates in another order.
+//! Traces LSTM, GRU and RNN weights, which ONNX stacks by direction and stores in another gate order.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::model::Tensor;
+use samemodel_tensor::model::graph::Attribute;
 
 use super::directory::{join, split};
 use super::tracer::{Derivation, Tracer};
-use super::wiring::Site;
-use crate::fault::Result;
-use crate::model::Tensor;
-use crate::model::graph::Attribute;
+use super::wiring::InitializerUse;
 use crate::report::Step;
 
-/// For each gate of the operator, its place among PyTorch's.
-fn gates(site: &Site) -> Option<&'static [u64]> {
-    match &*site.node.op {
+/// For each gate of the operator, its index in PyTorch's order.
+fn gates(usage: &InitializerUse) -> Option<&'static [u64]> {
+    match &*usage.node.op {
         "LSTM" => Some(&[0, 3, 1, 2]),
         "GRU" => Some(&[1, 0, 2]),
         "RNN" => Some(&[0]),
@@ -35,9 +35,11 @@ impl Tracer<'_, '_> {
         let layers = slots.iter().filter_map(|slot| layer_of(slot.name)).sorted().collect_vec();
         let mut calls: HashMap<&str, usize> = HashMap::default();
         for at in self.untraced() {
-            let site = self.site(at);
-            let Some(stored) = self.stored(site).filter(|_| gates(site).is_some() && site.input == 1) else { continue };
-            let first = site.module.as_ref().and_then(|module| self.directory.find(module, "weight_ih_l0").next());
+            let usage = self.usage(at);
+            let Some(stored) = self.stored(usage).filter(|_| gates(usage).is_some() && usage.input == 1) else {
+                continue;
+            };
+            let first = usage.module.as_ref().and_then(|module| self.directory.find(module, "weight_ih_l0").next());
             let mut layer = first.and_then(|first| {
                 // A module's layers are its nodes in order, again for each call.
                 let module = split(self.holder(first).name).0;
@@ -47,14 +49,14 @@ impl Tracer<'_, '_> {
                 Some((module, (*earlier - 1).checked_rem(count)?))
             });
             for &candidate in &layers {
-                if let Some(made) = layer.is_none().then(|| self.repacked(site, candidate, &places)).flatten() {
+                if let Some(made) = layer.is_none().then(|| self.repacked(usage, candidate, &places)).flatten() {
                     layer = self.agrees(made.tensor, stored)?.then_some(candidate);
                 }
             }
             let Some(layer) = layer else { continue };
             for at in (1..=3).filter_map(|input| self.wiring.beside(at, input)) {
-                let Some(made) = self.repacked(self.site(at), layer, &places) else { continue };
-                let (holder, node) = (made.holders[0], site.node);
+                let Some(made) = self.repacked(self.usage(at), layer, &places) else { continue };
+                let (holder, node) = (made.holders[0], usage.node);
                 self.link_derived(at, made);
                 if node.is("GRU") && !matches!(node.attribute("linear_before_reset"), Some(Attribute::Int(1))) {
                     let reason = format!("{node} lacks linear_before_reset = 1, so it is not PyTorch's GRU");
@@ -67,15 +69,15 @@ impl Tracer<'_, '_> {
 
     fn repacked(
         &self,
-        site: &Site,
+        usage: &InitializerUse,
         (module, layer): (&str, usize),
         places: &HashMap<&str, usize>,
     ) -> Option<Derivation> {
-        let (gates, mut holders, mut directions) = (gates(site)?, Vec::new(), Vec::new());
-        let count = *self.stored(site)?.shape().first()?;
+        let (gates, mut holders, mut directions) = (gates(usage)?, Vec::new(), Vec::new());
+        let count = *self.stored(usage)?.shape().first()?;
         for direction in ["", "_reverse"].into_iter().take(count as usize) {
             let mut parts = Vec::new();
-            for parameter in PARAMETERS[site.input - 1] {
+            for parameter in PARAMETERS[usage.input - 1] {
                 let holder = *places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?;
                 let held = self.held(holder)?;
                 let rows = held.shape().first().filter(|&rows| rows % gates.len() as u64 == 0)? / gates.len() as u64;

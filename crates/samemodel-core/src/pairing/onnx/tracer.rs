@@ -1,17 +1,17 @@
-//! What the steps of tracing share: the two sides, and the making of links in either direction.
+//! Holds the state shared by the ONNX tracing steps, and creates links in either direction.
 //!
 //! A *constant* is a slot of the graph's side. A *holder* is a slot of the other side.
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_tensor::measure::{Claim, Meter, Tolerance};
+use samemodel_tensor::model::{Adjustment, Tensor, Value};
 use smallvec::smallvec;
 
 use super::directory::{Directory, split};
 use super::layout::{Conventions, Layout};
-use super::wiring::{Site, Wiring};
-use crate::fault::Result;
-use crate::measure::{Claim, Meter, Tolerance};
-use crate::model::{Adjustment, Tensor, Value};
+use super::wiring::{InitializerUse, Wiring};
 use crate::pairing::matcher::{Link, Matcher};
 use crate::pairing::slot::{Expected, Side, Slot};
 use crate::report::Step;
@@ -21,7 +21,7 @@ pub struct Tracer<'a, 'm> {
     /// The side of the graph that is traced.
     pub side: Side,
     pub wiring: &'a Wiring<'m>,
-    /// When the other side is a graph too.
+    /// Set when the other side is a graph too.
     pub other_wiring: Option<&'a Wiring<'m>>,
     pub directory: &'a Directory,
     pub conventions: Conventions,
@@ -29,11 +29,11 @@ pub struct Tracer<'a, 'm> {
     pub tolerance: Tolerance,
     /// For each constant that paired by name, its holder.
     pub namesakes: HashMap<usize, usize>,
-    /// For each site, whether it is known what it reads.
+    /// For each initializer use, whether it has been traced.
     pub is_traced: Vec<bool>,
-    /// For a constant and a holder, their link.
+    /// The link for each pair of a constant and a holder.
     pub linked: HashMap<(usize, usize), usize>,
-    /// The square holders whose values alone chose their layout.
+    /// The square holders whose layout was decided only by their values.
     pub turned_by_value: Vec<&'m str>,
 }
 
@@ -56,15 +56,15 @@ impl<'a, 'm> Tracer<'a, 'm> {
         meter: &'a Meter,
     ) -> Self {
         let (mut namesakes, mut linked) = (HashMap::default(), HashMap::default());
-        let mut is_traced = vec![false; wiring.sites.len()];
+        let mut is_traced = vec![false; wiring.uses.len()];
         for (number, link) in matcher.links.iter().enumerate() {
             let (constant, holder) = (link.place(side), link.place(side.other()));
             namesakes.insert(constant, holder);
             linked.insert((constant, holder), number);
-            // The user has the last word on a layout: by a rule that arranges, or by one that changes nothing.
+            // A user's rule decides the layout, whether it rearranges the tensor or leaves it unchanged.
             let is_arranged = !matches!(link.expected, Ok(Expected::AsStored(_)));
             if is_arranged || number < matcher.by_rule && link.via.is_empty() {
-                wiring.constants[constant].sites.iter().for_each(|&site| is_traced[site] = true);
+                wiring.constants[constant].uses.iter().for_each(|&usage| is_traced[usage] = true);
             }
         }
         let conventions = Conventions::of(&matcher.slots[side.other()]);
@@ -84,8 +84,8 @@ impl<'a, 'm> Tracer<'a, 'm> {
         }
     }
 
-    pub fn site(&self, at: usize) -> &'a Site<'m> {
-        &self.wiring.sites[at]
+    pub fn usage(&self, at: usize) -> &'a InitializerUse<'m> {
+        &self.wiring.uses[at]
     }
 
     pub fn untraced(&self) -> Vec<usize> {
@@ -100,8 +100,8 @@ impl<'a, 'm> Tracer<'a, 'm> {
         self.matcher.slots[self.side.other()][at]
     }
 
-    pub fn stored(&self, site: &Site) -> Option<&'m Tensor> {
-        self.constant(site.constant).item.tensor().filter(|tensor| tensor.is_readable())
+    pub fn stored(&self, usage: &InitializerUse) -> Option<&'m Tensor> {
+        self.constant(usage.constant).item.tensor().filter(|tensor| tensor.is_readable())
     }
 
     pub fn held(&self, holder: usize) -> Option<&'m Tensor> {
@@ -116,24 +116,24 @@ impl<'a, 'm> Tracer<'a, 'm> {
         self.matcher.free(self.side.other()).filter(|(_, slot)| super::is_counted(slot)).map(|(at, _)| at).collect()
     }
 
-    /// The holder that has the name under which `site` reads its constant.
-    pub fn namesake(&self, site: &Site) -> Option<usize> {
-        match site.alias {
+    /// The holder that has the name under which `usage` reads its constant.
+    pub fn same_name_slot(&self, usage: &InitializerUse) -> Option<usize> {
+        match usage.alias {
             Some(alias) => self.directory.find_name(alias),
-            None => self.namesakes.get(&site.constant).copied(),
+            None => self.namesakes.get(&usage.constant).copied(),
         }
     }
 
-    /// Whether `made` from a holder is the `stored` constant, but for a cast or what the user allows.
+    /// Whether `made`, derived from a holder, equals the `stored` constant up to a cast or the user's tolerance.
     pub fn agrees(&self, made: Tensor, stored: &Tensor) -> Result<bool> {
         let [source, export] = self.side.first_then_other(stored.clone(), made);
         Ok(self.meter.prove(&[Claim::agrees(source, export, self.tolerance.or_a_cast())])? == [true])
     }
 
-    /// Says that `site` reads `holder`, laid out so.
+    /// Records that use number `at` reads `holder` in `layout`.
     pub fn link(&mut self, at: usize, holder: usize, layout: Layout) {
-        let site = self.site(at);
-        let (constant, held) = (self.constant(site.constant), self.holder(holder));
+        let usage = self.usage(at);
+        let (constant, held) = (self.constant(usage.constant), self.holder(holder));
         let [source, export] = self.side.first_then_other(constant, held);
         let Some((tensor, wanted)) = source.item.tensor().zip(export.item.tensor()) else { return };
         let arrange = |tensor: &Tensor| layout.apply(tensor, wanted.shape());
@@ -170,49 +170,49 @@ impl<'a, 'm> Tracer<'a, 'm> {
         mut via: Vec<Step>,
         expected: std::result::Result<Expected<'m>, String>,
     ) {
-        let (site, first) = (self.site(at), holders[0]);
+        let (usage, first) = (self.usage(at), holders[0]);
         self.is_traced[at] = true;
         let expected =
-            self.scaled_otherwise(site, first).or_else(|| self.added_otherwise(site, first)).map_or(expected, Err);
+            self.scaled_otherwise(usage, first).or_else(|| self.added_otherwise(usage, first)).map_or(expected, Err);
         let is_plain =
             holders.len() == 1 && !matches!(expected, Ok(Expected::Reversed(_))) && !via.contains(&Step::Split);
-        let earlier = self.linked.get(&(site.constant, first)).copied();
+        let earlier = self.linked.get(&(usage.constant, first)).copied();
         match earlier.map(|link| &self.matcher.links[link]) {
             Some(link) if link.expected.is_err() => return,
             Some(link) => via.extend(link.via.iter().filter(|step| **step <= Step::Tie)),
-            None if is_plain && self.matcher.is_linked(self.side, site.constant) => {
+            None if is_plain && self.matcher.is_linked(self.side, usage.constant) => {
                 via.push(Step::Tie);
             }
-            None => via.extend((self.holder(first).name != self.constant(site.constant).name).then_some(Step::Rename)),
+            None => via.extend((self.holder(first).name != self.constant(usage.constant).name).then_some(Step::Rename)),
         }
         let via = via.into_iter().sorted().dedup().collect();
         self.matcher.add(match self.side {
-            Side::Export => Link { sources: holders.into(), export: site.constant, via, expected },
-            Side::Source => Link { sources: smallvec![site.constant], export: first, via, expected },
+            Side::Export => Link { sources: holders.into(), export: usage.constant, via, expected },
+            Side::Source => Link { sources: smallvec![usage.constant], export: first, via, expected },
         });
         match earlier {
             Some(link) => drop(self.matcher.links.swap_remove(link)),
-            None => drop(self.linked.insert((site.constant, first), self.matcher.links.len() - 1)),
+            None => drop(self.linked.insert((usage.constant, first), self.matcher.links.len() - 1)),
         }
     }
 
     /// A layer's bias that is stored as a column is added along the wrong axis.
-    fn added_otherwise(&self, site: &Site, holder: usize) -> Option<String> {
-        let (stored, held) = (self.stored(site)?.shape(), self.held(holder)?.shape());
-        let is_bias = site.is_row && split(self.holder(holder).name).1 == "bias";
+    fn added_otherwise(&self, usage: &InitializerUse, holder: usize) -> Option<String> {
+        let (stored, held) = (self.stored(usage)?.shape(), self.held(holder)?.shape());
+        let is_bias = usage.is_row && split(self.holder(holder).name).1 == "bias";
         (is_bias && matches!((held, stored), ([(2..)], [_, .., 1]))).then(|| {
-            format!("in the {} it has the shape {stored:?}, so {} adds it along another axis", self.side, site.node)
+            format!("in the {} it has the shape {stored:?}, so {} adds it along another axis", self.side, usage.node)
         })
     }
 
-    /// A Gemm that multiplies a weight by a factor computes with another weight.
-    fn scaled_otherwise(&self, site: &Site, holder: usize) -> Option<String> {
-        let (attribute, factor) = site.factor();
-        let theirs = self.other_wiring.into_iter().flat_map(|wiring| wiring.sites_of(holder)).map(|it| it.factor().1);
+    /// A Gemm that scales a weight by a factor effectively uses a different weight.
+    fn scaled_otherwise(&self, usage: &InitializerUse, holder: usize) -> Option<String> {
+        let (attribute, factor) = usage.factor();
+        let theirs = self.other_wiring.into_iter().flat_map(|wiring| wiring.uses_of(holder)).map(|it| it.factor().1);
         let theirs = theirs.collect_vec();
         let is_same = if theirs.is_empty() { factor == 1.0 } else { theirs.contains(&factor) };
         (!is_same).then(|| {
-            let (side, node, other) = (self.side, site.node, theirs.first().unwrap_or(&1.0));
+            let (side, node, other) = (self.side, usage.node, theirs.first().unwrap_or(&1.0));
             format!(
                 "in the {side}, {node} multiplies it by {attribute} = {factor}, not {other}. If the model does so \
                  too, check it with `parity`"

@@ -1,18 +1,18 @@
-//! Where a graph reads each of its constants, and what the exporter noted there.
+//! Collects the initializer uses of a graph, with the exporter's metadata for each.
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
+use samemodel_formats::onnx_dtype;
+use samemodel_tensor::model::graph::{Attribute, Graph, Metadata, Node};
+use samemodel_tensor::model::{Dtype, Item, Model};
 
 use super::liveness::needed_values;
-use crate::formats::onnx_dtype;
-use crate::model::graph::{Attribute, Graph, Metadata, Node};
-use crate::model::{Dtype, Item, Model};
 
 pub struct Wiring<'m> {
     /// One for each of the items that were asked about.
     pub constants: Vec<Constant<'m>>,
     /// In the order of the nodes.
-    pub sites: Vec<Site<'m>>,
+    pub uses: Vec<InitializerUse<'m>>,
     /// The modules that are recurrent cells.
     pub cells: HashSet<String>,
     pub is_from_torch: bool,
@@ -20,29 +20,29 @@ pub struct Wiring<'m> {
 
 #[derive(Clone, Default)]
 pub struct Constant<'m> {
-    pub sites: Vec<usize>,
+    pub uses: Vec<usize>,
     /// An output of the graph depends on it.
     pub is_read: bool,
-    /// The exporter made its name up.
+    /// The exporter generated its name.
     pub is_anonymous: bool,
     metadata: Option<&'m Metadata>,
 }
 
 /// A node's input that is a constant, perhaps by way of Identity, Cast and Transpose nodes.
 #[derive(Clone)]
-pub struct Site<'m> {
+pub struct InitializerUse<'m> {
     pub node: &'m Node,
     pub input: usize,
     pub constant: usize,
-    /// The name that an Identity gave it, which is how tracing keeps the name of a merged tensor.
+    /// The name that an Identity gave it, which is how tracing keeps the name of a deduplicated tensor.
     pub alias: Option<&'m str>,
-    /// A Transpose on the way exchanged its two axes.
+    /// A Transpose between the constant and the node swaps its two axes.
     is_turned: bool,
-    /// The type of a Cast on the way that cannot hold every value of its own.
+    /// The target dtype of a lossy Cast between the constant and the node.
     pub narrowed: Option<Dtype>,
     /// The module whose code made the node.
     pub module: Option<String>,
-    /// Of a weight: the site of the constant that its node, or an Add after its MatMul, adds.
+    /// For a weight: the use of the bias that its node, or an Add after its MatMul, adds.
     pub bias: Option<usize>,
     /// It is added to a matrix product whose last axis holds the outputs.
     pub is_row: bool,
@@ -59,9 +59,9 @@ struct Route<'m> {
 struct Walk<'m, 'a> {
     wiring: Wiring<'m>,
     items: &'a [&'m Item],
-    /// For each of the model's items in turn, its place among `items`.
+    /// For each of the model's items in turn, its index in `items`.
     places: std::vec::IntoIter<Option<usize>>,
-    /// The values that are constants, for the graph in hand and those around it.
+    /// The values that are constants in the current graph and its enclosing graphs.
     scopes: Vec<HashMap<&'m str, Route<'m>>>,
     declared: HashMap<&'m str, Dtype>,
 }
@@ -73,27 +73,23 @@ impl<'m> Wiring<'m> {
             items.iter().enumerate().map(|(at, &item)| (std::ptr::from_ref(item), at)).collect();
         let places = model.items.iter().map(|item| wanted.get(&std::ptr::from_ref(item)).copied()).collect_vec();
         let constants = vec![Constant::default(); items.len()];
-        let wiring = Self {
-            constants,
-            sites: Vec::new(),
-            cells: HashSet::default(),
-            is_from_torch: graph.producer == "pytorch",
-        };
+        let wiring =
+            Self { constants, uses: Vec::new(), cells: HashSet::default(), is_from_torch: graph.producer == "pytorch" };
         let mut walk =
             Walk { wiring, items, places: places.into_iter(), scopes: Vec::new(), declared: HashMap::default() };
         walk.graph(graph, true);
         walk.wiring
     }
 
-    pub fn sites_of(&self, constant: usize) -> impl Iterator<Item = &Site<'m>> {
-        self.constants[constant].sites.iter().map(|&site| &self.sites[site])
+    pub fn uses_of(&self, constant: usize) -> impl Iterator<Item = &InitializerUse<'m>> {
+        self.constants[constant].uses.iter().map(|&usage| &self.uses[usage])
     }
 
-    /// The site of another input of the node of `site`.
-    pub fn beside(&self, site: usize, input: usize) -> Option<usize> {
+    /// The initializer use at another input of the same node as `usage`.
+    pub fn beside(&self, usage: usize, input: usize) -> Option<usize> {
         let of_the_node =
-            (site..self.sites.len()).take_while(|&at| std::ptr::eq(self.sites[at].node, self.sites[site].node));
-        of_the_node.into_iter().find(|&at| self.sites[at].input == input)
+            (usage..self.uses.len()).take_while(|&at| std::ptr::eq(self.uses[at].node, self.uses[usage].node));
+        of_the_node.into_iter().find(|&at| self.uses[at].input == input)
     }
 }
 
@@ -133,7 +129,7 @@ impl<'m> Walk<'m, '_> {
         graph.functions.iter().for_each(|(_, body)| self.graph(body, is_live));
     }
 
-    /// `products` gives, for the result of a MatMul, the site of its weight.
+    /// `products` maps the output of a MatMul to the use of its weight.
     fn node(&mut self, node: &'m Node, is_live: bool, products: &mut HashMap<&'m str, usize>) {
         let output = node.outputs.first().map_or("", String::as_str);
         if let Some(onward) = node.inputs.first().and_then(|input| self.through(node, self.route(input)?, output)) {
@@ -142,27 +138,27 @@ impl<'m> Walk<'m, '_> {
         }
         for (input, value) in node.inputs.iter().enumerate() {
             let Some(Route { constant, alias, is_turned, narrowed }) = self.route(value) else { continue };
-            let Wiring { sites, constants, cells, .. } = &mut self.wiring;
-            let at = sites.len();
+            let Wiring { uses, constants, cells, .. } = &mut self.wiring;
+            let at = uses.len();
             let module = module_of(node);
             cells.extend(module.as_ref().filter(|_| value.ends_with("weight_hh")).cloned());
-            let mut site =
-                Site { node, input, constant, alias, is_turned, narrowed, module, bias: None, is_row: false };
+            let mut usage =
+                InitializerUse { node, input, constant, alias, is_turned, narrowed, module, bias: None, is_row: false };
             if node.is("MatMul") {
                 products.insert(output, at);
             }
             let weight = if node.is("Add") {
                 node.inputs.iter().find_map(|it| products.get(&**it).copied())
             } else {
-                let is_beside = |&it: &usize| std::ptr::eq(sites[it].node, node) && sites[it].input == 1;
-                at.checked_sub(1).filter(is_beside).filter(|_| site.key() == Some("bias"))
+                let is_beside = |&it: &usize| std::ptr::eq(uses[it].node, node) && uses[it].input == 1;
+                at.checked_sub(1).filter(is_beside).filter(|_| usage.key() == Some("bias"))
             };
             if let Some(weight) = weight {
-                sites[weight].bias.get_or_insert(at);
-                site.is_row = sites[weight].reads_outputs_first().is_some();
+                uses[weight].bias.get_or_insert(at);
+                usage.is_row = uses[weight].reads_outputs_first().is_some();
             }
-            sites.push(site);
-            constants[constant].sites.push(at);
+            uses.push(usage);
+            constants[constant].uses.push(at);
             constants[constant].is_read |= is_live;
         }
     }
@@ -176,7 +172,7 @@ impl<'m> Walk<'m, '_> {
             "Cast" | "CastLike" => {
                 let stored = self.items[route.constant].tensor().map(|tensor| tensor.dtype);
                 let narrowed = stored.zip(self.cast_target(node)).and_then(|(stored, to)| narrowing(stored, to));
-                // An integer type is the worse loss, whichever Cast comes first.
+                // A cast to an integer type loses more, whichever Cast comes first.
                 let narrowed = route.narrowed.into_iter().chain(narrowed).min_by_key(|it| it.float().is_some());
                 Some(Route { narrowed, ..route })
             }
@@ -203,7 +199,8 @@ fn narrowing(stored: Dtype, to: Dtype) -> Option<Dtype> {
     to.float().is_none_or(|to| to.unit_roundoff() > from.unit_roundoff() || to.largest() < from.largest()).then_some(to)
 }
 
-/// Such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`. PyTorch never makes up one like `scale1`.
+/// Whether the exporter generated `name`, such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`. PyTorch never
+/// generates one like `scale1`.
 pub fn is_made_up(name: &str, is_from_torch: bool) -> bool {
     let name = super::quantized::float_name(name);
     let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
@@ -226,13 +223,14 @@ fn module_of(node: &Node) -> Option<String> {
         return Some(module.to_owned());
     }
     let (path, _) = node.name.strip_prefix('/').map(|name| name.rsplit_once('/').unwrap_or_default())?;
-    let repeats =
-        |outer, inner| if crate::names::below(inner, outer).is_some() { Ok(inner) } else { Err((outer, inner)) };
+    let repeats = |outer, inner| {
+        if samemodel_base::names::below(inner, outer).is_some() { Ok(inner) } else { Err((outer, inner)) }
+    };
     Some(path.split('/').coalesce(repeats).join("."))
 }
 
 impl<'m> Constant<'m> {
-    /// The values from which dynamo computed it.
+    /// The values from which dynamo computed the constant.
     pub fn origins(&self) -> impl Iterator<Item = &'m str> + use<'m> {
         listed(self.note(".folded_from"))
     }
@@ -251,7 +249,7 @@ impl<'m> Constant<'m> {
     }
 }
 
-impl Site<'_> {
+impl InitializerUse<'_> {
     /// Its node's operator, apart from an activation that ONNX Runtime fused with it.
     pub fn op(&self) -> &str {
         self.node.op.strip_prefix("Fused").unwrap_or(&self.node.op)

@@ -1,15 +1,16 @@
-//! Linking slots by rules.
+//! Links slots by the user's rules.
 
 use std::borrow::Cow;
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
+use samemodel_tensor::model::Tensor;
 use smallvec::SmallVec;
 
 use super::{Rule, Rules};
-use crate::fault::{Fault, Result};
-use crate::model::{Adjustment, Tensor, Value};
-use crate::names;
+use crate::mapping::Op;
 use crate::pairing::matcher::{Link, Matcher};
 use crate::pairing::slot::{Expected, Side, Slot};
 use crate::report::{Finding, Step};
@@ -31,7 +32,7 @@ pub fn apply(rules: &Rules, matcher: &mut Matcher) -> Result<()> {
         rule.sources[0].as_literal().map_or(&mut general, |name| by_literal.entry(name).or_default()).push(number);
     }
     let mut is_used = vec![false; rules.rules.len()];
-    // Which source slot each export name is made from, to refuse a second.
+    // The source slot of each export name, to reject a second source for it.
     let mut makers: HashMap<String, usize> = HashMap::default();
     for (at, slot) in matcher.free(Side::Source).map(|(at, slot)| (at, *slot)).collect_vec() {
         let spellings: SmallVec<[_; 2]> = slot.spellings().collect();
@@ -79,7 +80,7 @@ pub fn apply(rules: &Rules, matcher: &mut Matcher) -> Result<()> {
             "No tensor of the source matches the rule for {}. A pattern must match a whole name.",
             names::first_few(&unused)
         );
-        matcher.findings.push(Finding::warning("unused-rule", message));
+        matcher.findings.push(Finding::warning(Code::UnusedRule, message));
     }
     Ok(())
 }
@@ -91,7 +92,7 @@ fn claim(makers: &mut HashMap<String, usize>, target: String, source: usize, mat
             "The rules map two tensors, {one} and {other}, to the one name {target}. Give each its own, or list \
              both as sources to join them."
         );
-        return Err(Fault::error("bad-rule", message));
+        return Err(Fault::error(Code::BadRule, message));
     }
     makers.insert(target, source);
     Ok(())
@@ -116,30 +117,27 @@ fn link<'m>(rule: &Rule, sources: &Places, exports: &Places, matcher: &mut Match
             (Step::Concat, from.len() > 1),
             (Step::Split, to.len() > 1),
         ];
-        let via = steps.into_iter().filter_map(|(step, is_taken)| is_taken.then_some(step)).collect();
+        let via = steps.into_iter().filter_map(|(step, is_taken)| is_taken.then_some(step));
+        let via = via.chain(rule.arrangement.steps.iter().map(|op| op.step(false))).unique().collect();
         matcher.add(Link { sources: sources.clone(), export, via, expected });
     }
 }
 
 fn arrange<'m>(rule: &Rule, from: &[Slot<'m>], to: &[Slot<'m>]) -> std::result::Result<Vec<Expected<'m>>, String> {
     let tensor = |slot: &Slot<'m>| slot.item.tensor().ok_or_else(|| format!("{} is not a tensor", slot.name));
-    let sources: Vec<_> = from.iter().map(tensor).try_collect()?;
     let shapes: Vec<_> = to.iter().map(|slot| tensor(slot).map(Tensor::shape)).try_collect()?;
-    let values = rule.arrangement.apply(&sources, &shapes)?;
-    let mut adjustments = Vec::new();
-    if let Some(first) = from.iter().find_map(|slot| slot.item.adjustment.as_deref()) {
-        let of_each = from.iter().zip(&sources).map(|(slot, &tensor)| {
-            slot.item.adjustment.as_deref().cloned().unwrap_or_else(|| Adjustment::none(first.step, tensor))
-        });
-        let of_each: Vec<_> = of_each.collect();
-        let arranged =
-            |part: fn(&Adjustment) -> &Tensor| rule.arrangement.apply(&of_each.iter().map(part).collect_vec(), &shapes);
-        let parts = arranged(|it| &it.slack)?.into_iter().zip(arranged(|it| &it.original)?);
-        adjustments.extend(parts.map(|(slack, original)| Adjustment { step: first.step, slack, original }));
+    if !rule.arrangement.steps.iter().any(Op::changes_values) {
+        return Expected::arranged(from, |sources| rule.arrangement.apply(sources, &shapes));
     }
-    let mut adjustments = adjustments.into_iter();
-    Ok(values
-        .into_iter()
-        .map(|value| Expected::Arranged(Box::new((Value::Tensor(value), adjustments.next()))))
-        .collect())
+    if from.iter().any(|slot| slot.item.adjustment.is_some()) {
+        return Err("scale and offset cannot follow an adapter".to_owned());
+    }
+    // Arithmetic widens, and a port that keeps the dtype rounds the result back.
+    let kept = tensor(&from[0])?.dtype;
+    let narrowed = |(made, slot): (Tensor, &Slot)| {
+        slot.item.tensor().filter(|export| export.dtype == kept).and_then(|_| made.cast(kept)).unwrap_or(made)
+    };
+    Expected::arranged(from, |sources| {
+        Ok(rule.arrangement.apply(sources, &shapes)?.into_iter().zip(to).map(narrowed).collect())
+    })
 }

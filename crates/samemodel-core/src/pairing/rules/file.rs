@@ -1,15 +1,16 @@
-//! Rules files: TOML, or a JSON table of names.
+//! Parses and writes rules files: TOML, or a JSON table of names.
 
 use std::fmt::Write;
 
 use itertools::Itertools;
+use samemodel_base::bytes::Blob;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats::json;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Arrangement, Pattern, Rule, Rules};
-use crate::bytes::Blob;
-use crate::fault::{Fault, Result};
-use crate::formats::json;
+use super::{Pattern, Rule, Rules};
+use crate::mapping::{Arrangement, Op};
 
 const VERSION: u32 = 1;
 
@@ -38,7 +39,12 @@ struct Written {
     #[serde(default)]
     transpose: bool,
     #[serde(default)]
+    steps: Vec<Op>,
+    #[serde(default)]
     axis: i64,
+    #[serde(default)]
+    stack: bool,
+    groups: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -58,13 +64,13 @@ impl Names {
 }
 
 impl Rules {
-    /// A wrong rules file is a wrong call, not a broken model.
+    /// An invalid rules file is a usage error, not a broken model.
     pub fn read(file: &dyn Blob) -> Result<Self> {
         let parse = |text: String| match text.trim_start().starts_with('{') {
             true => Self::from_table(file.name(), &text),
             false => Self::from_toml(file.name(), &text),
         };
-        file.read_text().and_then(parse).map_err(|fault| Fault::error("bad-rules", fault.message))
+        file.read_text().and_then(parse).map_err(|fault| Fault::error(Code::BadRules, fault.message))
     }
 
     fn from_table(file: &str, text: &str) -> Result<Self> {
@@ -72,7 +78,7 @@ impl Rules {
         let rule = |(source, export): (&String, &serde_json::Value)| {
             let refusal = || {
                 Fault::error(
-                    "bad-rules",
+                    Code::BadRules,
                     format!("{file}: the value of {source} must be its name in the export, as a string."),
                 )
             };
@@ -89,7 +95,7 @@ impl Rules {
         let mistake = |offset: usize, cause: &str| {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
             Fault::error(
-                "bad-rules",
+                Code::BadRules,
                 format!("{file}, line {line}: {}. Correct the rules and run again.", cause.trim_end()),
             )
         };
@@ -104,8 +110,14 @@ impl Rules {
         }
         let document: Document = toml::from_str(text).map_err(syntax)?;
         let rule = |written: &Spanned<Written>| {
-            let Written { source, export, transpose, axis } = written.get_ref();
-            let arrangement = Arrangement { transpose: *transpose, axis: *axis };
+            let Written { source, export, transpose, steps, axis, stack, groups } = written.get_ref();
+            let arrangement = Arrangement {
+                transpose: *transpose,
+                steps: steps.clone(),
+                axis: *axis,
+                stack: *stack,
+                groups: *groups,
+            };
             Rule::parse(source.as_slice(), export.as_slice(), arrangement)
                 .map_err(|cause| mistake(written.span().start, &cause))
         };
@@ -127,10 +139,23 @@ impl Rules {
             if rule.arrangement.transpose {
                 text += "transpose = true\n";
             }
+            if !rule.arrangement.steps.is_empty() {
+                writeln!(text, "steps = {}", steps_as_toml(&rule.arrangement.steps)).ok();
+            }
             if rule.has_axis() {
                 writeln!(text, "axis = {}", rule.arrangement.axis).ok();
+            }
+            if rule.arrangement.stack {
+                text += "stack = true\n";
+            }
+            if let Some(groups) = rule.arrangement.groups {
+                writeln!(text, "groups = {groups}").ok();
             }
         }
         text
     }
+}
+
+pub(super) fn steps_as_toml(steps: &[Op]) -> String {
+    toml::Value::try_from(steps).map(|steps| steps.to_string()).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! The user's rules: renames, transposes, splits and concatenations.
+//! Defines the user's rules: which source tensors become which export tensors, and how.
 
 mod apply;
 mod file;
@@ -7,20 +7,12 @@ mod pattern;
 use std::fmt;
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
 
 pub(super) use apply::apply;
 pub use pattern::Pattern;
 
-use crate::fault::{Fault, Result};
-use crate::model::Tensor;
-
-/// What is done to the source tensors, in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Arrangement {
-    pub transpose: bool,
-    /// Of the concatenation and the split. A negative one counts from the last.
-    pub axis: i64,
-}
+use crate::mapping::Arrangement;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -29,7 +21,7 @@ pub struct Rule {
     pub arrangement: Arrangement,
 }
 
-/// For each tensor, the first rule applies whose names all exist.
+/// For each tensor, the first rule whose names all exist applies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
     ignore: Vec<String>,
@@ -46,7 +38,7 @@ impl Rules {
         let parse = |rename: &String| {
             let rule = rename.split_once('=').ok_or_else(|| "write it as OLD=NEW".to_owned());
             let rule = rule.and_then(|(old, new)| Rule::parse(&[old], &[new], Arrangement::default()));
-            rule.map_err(|cause| Fault::error("bad-rule", format!("--rename '{rename}' cannot be used: {cause}.")))
+            rule.map_err(|cause| Fault::error(Code::BadRule, format!("--rename '{rename}' cannot be used: {cause}.")))
         };
         self.rules.splice(..0, renames.iter().map(parse).collect::<Result<Vec<_>>>()?);
         Ok(self)
@@ -68,11 +60,37 @@ impl Rule {
         if let Some(pattern) = sources.iter().duplicates().chain(exports.iter().duplicates()).next() {
             return Err(format!("`{pattern}` is listed twice"));
         }
-        Ok(Self { sources, exports, arrangement })
+        let rule = Self { sources, exports, arrangement };
+        match (rule.arrangement.stack, rule.arrangement.groups) {
+            (true, Some(_)) => Err("a stack has no groups".to_owned()),
+            (_, Some(0)) => Err("groups must be at least 1".to_owned()),
+            (true, _) | (_, Some(_)) if !rule.has_axis() => {
+                Err("stack and groups need several sources or exports".to_owned())
+            }
+            _ => Ok(rule),
+        }
     }
 
     pub fn is_rename(&self) -> bool {
-        !self.arrangement.transpose && !self.has_axis()
+        !self.arrangement.transpose && self.arrangement.steps.is_empty() && !self.has_axis()
+    }
+
+    /// What the user must confirm in a proposed rule, since the values alone cannot prove it.
+    pub fn assumption(&self) -> String {
+        let (parts, how) = match self.exports.len() {
+            1 => (&self.sources, "the export's tensor"),
+            _ => (&self.exports, "the source's tensor"),
+        };
+        match self.arrangement.groups {
+            _ if !self.has_axis() && self.arrangement.transpose => {
+                "the two programs multiply from opposite sides".into()
+            }
+            _ if !self.has_axis() => "both names have the same role".into(),
+            Some(groups) => {
+                format!("{how} is {groups} groups, each with a share of its {} parts in this order", parts.len())
+            }
+            None => format!("{how} holds its {} parts whole and in this order, not interleaved by head", parts.len()),
+        }
     }
 
     fn has_axis(&self) -> bool {
@@ -86,6 +104,9 @@ impl fmt::Display for Rule {
         if self.arrangement.transpose {
             formatter.write_str(", transposed")?;
         }
+        if !self.arrangement.steps.is_empty() {
+            write!(formatter, ", then {}", file::steps_as_toml(&self.arrangement.steps))?;
+        }
         if self.has_axis() {
             write!(
                 formatter,
@@ -94,44 +115,6 @@ impl fmt::Display for Rule {
                 self.arrangement.axis
             )?;
         }
-        Ok(())
-    }
-}
-
-impl Arrangement {
-    /// One tensor for each export, or why there cannot be. A split uses up all of the source.
-    pub fn apply(self, sources: &[&Tensor], export_shapes: &[&[u64]]) -> std::result::Result<Vec<Tensor>, String> {
-        if let Some(unread) = sources.iter().find(|tensor| !tensor.is_readable()) {
-            return Ok(vec![(*unread).clone(); export_shapes.len()]);
-        }
-        let mut turned: Vec<_> =
-            sources.iter().map(|&tensor| if self.transpose { tensor.transposed() } else { tensor.clone() }).collect();
-        if turned.len() == 1 && export_shapes.len() == 1 {
-            return Ok(turned);
-        }
-        let rank = turned[0].shape().len();
-        let axis = usize::try_from(if self.axis < 0 { self.axis + rank as i64 } else { self.axis })
-            .ok()
-            .filter(|&axis| axis < rank);
-        let axis = axis.ok_or_else(|| format!("its source has no axis {}", self.axis))?;
-        let whole = match turned.len() {
-            1 => turned.remove(0),
-            _ => Tensor::concatenated(&turned, axis).ok_or_else(|| {
-                let parts = turned.iter().map(|part| format!("{} {:?}", part.dtype, part.shape())).join(", ");
-                format!("{parts} cannot be joined along axis {axis}")
-            })?,
-        };
-        if export_shapes.len() == 1 {
-            return Ok(vec![whole]);
-        }
-        let lengths: Vec<_> = export_shapes.iter().map(|shape| shape.get(axis).copied().unwrap_or_default()).collect();
-        if lengths.iter().try_fold(0u64, |sum, &length| sum.checked_add(length)) != Some(whole.shape()[axis]) {
-            return Err(format!(
-                "parts of {lengths:?} along axis {axis} do not make up the source's {:?}",
-                whole.shape()
-            ));
-        }
-        let starts = lengths.iter().scan(0, |next, &length| Some(std::mem::replace(next, *next + length)));
-        Ok(starts.zip(&lengths).map(|(start, &length)| whole.slice(axis, start, length)).collect())
+        self.arrangement.groups.map_or(Ok(()), |groups| write!(formatter, " in {groups} groups"))
     }
 }

@@ -1,4 +1,4 @@
-//! Names with holes: `{n}` stands for text within one segment, and `*` for any text.
+//! Matches name patterns: `{n}` stands for text within one segment, and `*` for any text.
 
 use std::fmt;
 
@@ -20,10 +20,10 @@ enum Part {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern(Vec<Part>);
 
-/// What each hole stood for in a name.
+/// The text that each placeholder matched.
 pub struct Bindings<'p, 'n>(SmallVec<[(&'p Hole, &'n str); 4]>);
 
-/// Matching backtracks, so its cost grows with the number of holes.
+/// Matching backtracks, so its cost grows with the number of placeholders.
 const MOST_HOLES: usize = 8;
 
 impl Pattern {
@@ -31,7 +31,7 @@ impl Pattern {
         Self(vec![Part::Literal(name.to_owned())])
     }
 
-    /// A backslash makes the next character plain.
+    /// A backslash escapes the next character.
     pub fn parse(text: &str) -> Result<Self, String> {
         let (mut parts, mut stars, mut characters) = (Vec::new(), 0.., text.chars());
         while let Some(character) = characters.next() {

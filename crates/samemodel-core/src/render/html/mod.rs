@@ -1,16 +1,16 @@
-//! The report as one self-contained page.
+//! Renders the report as one self-contained HTML page.
 //!
 //! The verdict and the findings are written here, so they show where scripts are blocked. The map, the plot and the
 //! table are drawn by the page's script from the entries, which it holds as JSON.
 
 use askama::Template;
+use samemodel_base::names::counted;
 
 use super::text::tally;
-use super::{escaped, size};
-use crate::names::counted;
+use super::{escaped, scope, size};
 use crate::report::{Finding, Input, Report, Verdict};
 
-/// Findings after these are folded away, so that the map stays within reach.
+/// Later findings are collapsed, so that the map stays near the top of the page.
 const OPEN_FINDINGS: usize = 8;
 
 const STYLE: &str = concat!(include_str!("page.css"), include_str!("figures.css"));

@@ -1,12 +1,12 @@
 //! What rten would run without complaint, but not as ONNX defines it.
 
 use foldhash::HashSet;
+use samemodel_base::fault::Result;
+use samemodel_formats::onnx_dtype;
+use samemodel_tensor::model::graph::{Attribute, Graph, Node, ValueInfo};
+use samemodel_tensor::model::{Dtype, Tensor, Value};
 
 use super::watch;
-use crate::fault::Result;
-use crate::formats::onnx_dtype;
-use crate::model::graph::{Attribute, Graph, Node, ValueInfo};
-use crate::model::{Dtype, Tensor, Value};
 use crate::runtime::values;
 
 /// It computes f16 and f64 as f32.

@@ -10,11 +10,11 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use rten::{ModelOptions, Value};
 use rten_tensor::prelude::*;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::model::graph::ValueInfo;
+use samemodel_tensor::model::{Dtype, Tensor};
 
 use super::{Failure, Feed, INSTALL_ADVICE, Program, Runtime, Session, values};
-use crate::fault::{Fault, Result};
-use crate::model::graph::ValueInfo;
-use crate::model::{Dtype, Tensor};
 use watch::Watch;
 
 /// rten's errors have no kinds to tell a model's fault from its own limits. These words are only ever the model's.
@@ -35,7 +35,7 @@ pub struct Embedded;
 
 fn limit(program: &Program, why: impl Display) -> Fault {
     let message = format!("The embedded engine cannot run {} faithfully: {why}. {INSTALL_ADVICE}", program.name());
-    Fault::error("engine-limit", message)
+    Fault::error(Code::EngineLimit, message)
 }
 
 /// rten may panic on a graph that it did not foresee.
@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn the_label_names_the_version_that_is_required() {
         let version = Embedded.label().trim_start_matches("rten ");
-        assert!(include_str!("../../../Cargo.toml").contains(&format!("rten = {{ version = \"={version}\"")));
+        assert!(include_str!("../../../../../Cargo.toml").contains(&format!("rten = {{ version = \"={version}\"")));
     }
 
     #[test]

@@ -4,10 +4,10 @@
 use foldhash::{HashMap, HashSet};
 use rten::Value;
 use rten_tensor::prelude::*;
+use samemodel_tensor::model::Dtype;
+use samemodel_tensor::model::graph::{Attribute, Graph, Node};
 
 use super::fidelity::cast_target;
-use crate::model::Dtype;
-use crate::model::graph::{Attribute, Graph, Node};
 
 /// The last two may give anything.
 const MAKERS_OF_INTEGERS: [&str; 7] = ["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "If", "Loop"];

@@ -2,9 +2,9 @@
 
 use half::{bf16, f16};
 use ort::value::{DynValue, TensorElementType, ValueType};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::model::{Dtype, Tensor};
 
-use crate::fault::{Fault, Result};
-use crate::model::{Dtype, Tensor};
 use crate::runtime::values;
 
 macro_rules! exchange {
@@ -65,5 +65,5 @@ where
 }
 
 fn refused(error: ort::Error) -> Fault {
-    Fault::error("engine-limit", format!("A tensor cannot pass to or from ONNX Runtime: {}", error.message()))
+    Fault::error(Code::EngineLimit, format!("A tensor cannot pass to or from ONNX Runtime: {}", error.message()))
 }

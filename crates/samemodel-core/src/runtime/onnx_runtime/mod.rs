@@ -10,10 +10,10 @@ use std::sync::{Arc, OnceLock};
 use ort::ErrorCode;
 use ort::environment::Environment;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::model::Tensor;
 
 use super::{Failure, Feed, INSTALL_ADVICE, Program, Runtime, Session};
-use crate::fault::{Fault, Result};
-use crate::model::Tensor;
 pub use library::prefer_onnx_runtime;
 
 pub struct OnnxRuntime {
@@ -35,7 +35,7 @@ impl OnnxRuntime {
         };
         Self::open(&path).map(Some).map_err(|why| {
             let message = format!("ORT_DYLIB_PATH names no usable ONNX Runtime: {why}. Unset it or correct it.");
-            Fault::error("no-engine", format!("{message} {INSTALL_ADVICE}"))
+            Fault::error(Code::NoEngine, format!("{message} {INSTALL_ADVICE}"))
         })
     }
 
@@ -100,10 +100,11 @@ impl Runtime for OnnxRuntime {
         let session = session.map_err(|error| {
             let message = format!("{} cannot load {}: {}", self.label, program.name(), error.message().trim());
             match error.code() {
-                ErrorCode::InvalidProtobuf => Fault::broken("damaged", message),
-                _ => {
-                    Fault::error("engine-limit", format!("{message} `samemodel check` tells if the graph is at fault."))
-                }
+                ErrorCode::InvalidProtobuf => Fault::broken(Code::Damaged, message),
+                _ => Fault::error(
+                    Code::EngineLimit,
+                    format!("{message} `samemodel check` tells if the graph is at fault."),
+                ),
             }
         })?;
         Ok(Box::new(Loaded { session, wanted: wanted.to_vec() }))
@@ -148,7 +149,7 @@ fn blame(error: ort::Error) -> Failure {
     let message = error.message().trim().to_owned();
     let lacks_memory = message.contains("Failed to allocate memory") || message.contains("bad_alloc");
     if lacks_memory || error.code() == ErrorCode::NotImplemented {
-        return Fault::error("engine-limit", format!("ONNX Runtime cannot run the model here: {message}")).into();
+        return Fault::error(Code::EngineLimit, format!("ONNX Runtime cannot run the model here: {message}")).into();
     }
     // A failed assertion comes with its place in the C++ source, its function and its condition.
     match message.split_once("Status Message: ").zip(message.split_once(" was false. ")) {

@@ -1,11 +1,11 @@
 //! The dynamic axes of two graphs' inputs, and the sizes to try for them.
 
 use itertools::Itertools;
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_tensor::model::Dims;
+use samemodel_tensor::model::graph::{Dim, ValueInfo};
 
 use super::{Attempt, ROUNDS};
-use crate::fault::{Fault, Result};
-use crate::model::Dims;
-use crate::model::graph::{Dim, ValueInfo};
 use crate::runtime::Program;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -118,7 +118,7 @@ impl Axes {
             let shapes = input.declared_shape().zip(reference.input(&input.name).and_then(ValueInfo::declared_shape));
             let Some((ours, theirs)) = shapes else {
                 let message = format!("No inputs can be made up for {input}, which has no shape. Pass --inputs.");
-                return Err(Fault::error("no-inputs", message));
+                return Err(Fault::error(Code::NoInputs, message));
             };
             let clash = |dims: (&Dim, &Dim)| matches!(dims, (Dim::Fixed(one), Dim::Fixed(other)) if one != other);
             if ours.len() != theirs.len() || ours.iter().zip(theirs).any(clash) {

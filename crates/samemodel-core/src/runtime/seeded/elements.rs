@@ -2,11 +2,11 @@
 
 use foldhash::HashSet;
 use half::{bf16, f16};
+use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
+use samemodel_tensor::model::graph::Graph;
+use samemodel_tensor::model::{Class, Dtype, Tensor, checked_product};
 
-use crate::fault::{Fault, Result};
-use crate::limits;
-use crate::model::graph::Graph;
-use crate::model::{Class, Dtype, Tensor, checked_product};
 use crate::runtime::values;
 
 /// Integers stay below this when nothing is known of their use. It suits the narrowest dtype.
@@ -63,7 +63,7 @@ impl Random {
 impl Request<'_> {
     pub fn tensors(&self) -> Result<[Tensor; 2]> {
         let refusal =
-            || Fault::error("no-inputs", format!("No values can be made up for {}. Pass --inputs.", self.name));
+            || Fault::error(Code::NoInputs, format!("No values can be made up for {}. Pass --inputs.", self.name));
         let [Some(one), Some(other)] = self.dtypes else { return Err(refusal()) };
         let count = checked_product(self.shape).unwrap_or(u64::MAX);
         limits::INPUT_BYTES.check(self.name, count.saturating_mul(8))?;

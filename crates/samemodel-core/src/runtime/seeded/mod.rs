@@ -7,11 +7,11 @@ mod axes;
 mod elements;
 
 use itertools::Itertools;
+use samemodel_base::fault::Result;
 
 pub use axes::{Axes, Sizes, Unvaried};
 
 use super::{Feed, Program};
-use crate::fault::Result;
 use axes::Scale;
 
 pub const ROUNDS: usize = 3;

@@ -1,13 +1,13 @@
-//! What config.json calls for in GGUF's metadata.
+//! Derives the expected GGUF metadata from config.json.
 
 use itertools::Itertools;
+use samemodel_base::fault::Result;
+use samemodel_formats::gguf::{Architecture, TABLE};
 use serde_json::Value;
 
 use super::facts::{Fact, Facts};
 use super::metadata::ARCHITECTURE;
 use super::rope::Rope;
-use crate::fault::Result;
-use crate::formats::gguf::{Architecture, TABLE};
 use crate::report::Severity;
 use crate::settings::comparison::Comparison;
 use crate::settings::document::Document;
@@ -91,7 +91,7 @@ impl Config {
         self.find(&[name]).is_some_and(|fact| *fact.value() == flag)
     }
 
-    /// A class without a head, such as an embedding model's, may say the same and mean nothing by it.
+    /// A class without a head, such as an embedding model's, may set the same flag to no effect.
     pub fn is_untied(&self) -> bool {
         let has_head =
             |class: &Value| class.as_str().is_some_and(|it| it.contains("CausalLM") || it.contains("LMHead"));
@@ -154,7 +154,7 @@ impl Config {
         Ok(facts)
     }
 
-    /// GGUF gives it as a list, or as the period of the layers that see everything.
+    /// GGUF gives it as a list, or as the period of the full-attention layers.
     fn window_pattern(&self) -> Option<Fact> {
         const LONGEST_PERIOD: usize = 64;
         self.window()?;
@@ -166,7 +166,7 @@ impl Config {
         Some(Fact::new(FILE, "layer_types", layers, true).or(periods).minor())
     }
 
-    /// Reports the settings that no metadata can carry, where llama.cpp computes otherwise.
+    /// Reports settings that GGUF metadata cannot express, and for which llama.cpp has different hard-coded behaviour.
     pub fn check_what_is_built_in(&self, comparison: &mut Comparison, name: &str, architecture: &Architecture) {
         let mut report = |severity, fact: Option<Fact>, built_in: &[Value]| {
             if let Some(fact) = fact.filter(|fact| !built_in.iter().any(|it| value::same(it, fact.value()))) {
@@ -182,7 +182,7 @@ impl Config {
         if architecture.window_period.is_none() {
             report(Severity::Warning, self.window(), &[Value::Null]);
         }
-        // Gemma scales attention by the head's width, but for its models of 46 and 62 layers.
+        // Gemma scales attention by the head dimension, except in its models of 46 and 62 layers.
         let scalar = match self.count(LAYERS) {
             Some(46 | 62) => {
                 self.count(WIDTH).zip(self.count(HEADS)).and_then(|(width, heads)| width.checked_div(heads))
@@ -195,7 +195,7 @@ impl Config {
     }
 }
 
-/// How a sentence-transformers model makes one vector of many, by llama.cpp's numbers.
+/// The pooling mode of a sentence-transformers model, in llama.cpp's numbering.
 fn pooling(package: &Package) -> Result<Option<Fact>> {
     const MODES: [(u64, &str, &str); 3] =
         [(1, "mean", "mean_tokens"), (2, "cls", "cls_token"), (3, "lasttoken", "lasttoken")];

@@ -1,14 +1,15 @@
-//! Where a GGUF model's metadata contradicts itself or its tensors.
+//! Checks a GGUF model's metadata against itself and its tensors.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
+use samemodel_base::names;
+use samemodel_formats::gguf::{Architecture, EMBEDDING};
+use samemodel_tensor::model::{Datum, Metadata, Model};
 
 use super::metadata::{self, ARCHITECTURE};
 use super::vocabulary::{SCORES, TOKENS, TYPES};
-use crate::formats::gguf::{Architecture, EMBEDDING};
-use crate::model::{Datum, Metadata, Model};
-use crate::names;
 use crate::report::Finding;
 
 pub fn check(model: &Model) -> Vec<Finding> {
@@ -21,20 +22,20 @@ pub fn check(model: &Model) -> Vec<Finding> {
         problems.extend(of_layers(model, metadata).into_iter().chain(of_shapes(model, metadata)));
         let lacks_embedding = model.tensors().all(|(name, _)| name != EMBEDDING);
         let keys = metadata::unstated_sizes(metadata);
-        // Without any sizes it is only a container of tensors, and claims to be no whole model.
+        // Without any size keys, the file is only a container of tensors and not a whole model.
         let is_container = keys.iter().any(|key| key.ends_with(".block_count"));
         problems.extend((lacks_embedding && !is_container).then(|| format!("it lacks {EMBEDDING}")));
         unloadable = (!keys.is_empty()).then(|| format!("it has no {}, which llama.cpp needs", keys.join(", ")));
     }
     let file = &metadata.file;
-    let broken = |problem| Finding::broken("gguf-metadata", format!("{file}: {problem}. Convert the model again."));
+    let broken = |problem| Finding::broken(Code::GgufMetadata, format!("{file}: {problem}. Convert the model again."));
     let unnamed = metadata.architecture().is_none().then(|| format!("it has no {ARCHITECTURE}, which llama.cpp needs"));
     let doubts = unnamed
         .into_iter()
         .chain(unloadable)
         .chain(stray_ids(metadata))
         .chain(super::pre_tokenizer_problem(metadata).map(|(_, problem)| problem));
-    let warning = |problem| Finding::warning("gguf-metadata", format!("{file}: {problem}."));
+    let warning = |problem| Finding::warning(Code::GgufMetadata, format!("{file}: {problem}."));
     problems.into_iter().map(broken).chain(doubts.map(warning)).collect()
 }
 
@@ -50,12 +51,12 @@ fn of_lists(metadata: &Metadata) -> Vec<String> {
     [SCORES, TYPES].into_iter().filter_map(uneven).collect()
 }
 
-/// llama.cpp passes over these with a warning.
+/// Out-of-range token ids, which llama.cpp ignores with a warning.
 fn stray_ids(metadata: &Metadata) -> impl Iterator<Item = String> {
     let ids = metadata.values.iter().filter(|(key, _)| key.starts_with("tokenizer.") && key.ends_with("_token_id"));
     ids.filter_map(|(key, id)| {
         let (id, tokens) = (id.count()?, length(metadata, TOKENS)?);
-        // All ones stands for none.
+        // `u32::MAX` means no token.
         (id >= tokens && id != u64::from(u32::MAX))
             .then(|| format!("{key} is {id}, but there are only {tokens} tokens"))
     })

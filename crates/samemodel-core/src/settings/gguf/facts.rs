@@ -1,4 +1,4 @@
-//! Single settings under their GGUF keys, whichever format stated them.
+//! Represents and compares single settings under their GGUF keys, whichever format stated them.
 
 use std::collections::BTreeMap;
 
@@ -18,13 +18,13 @@ pub type Facts = BTreeMap<String, Fact>;
 #[derive(Clone)]
 pub struct Fact {
     pub file: String,
-    /// As its own file spells it.
+    /// The key as its own file spells it.
     pub name: String,
-    /// The value, then others that mean the same. Null when a loader needs one and has none.
+    /// The value, then equivalent values. Null when a loader needs one and has none.
     pub values: Vec<Value>,
     /// False for a loader's default.
     pub is_stated: bool,
-    /// What a difference amounts to.
+    /// The severity of a difference.
     pub severity: Severity,
 }
 
@@ -78,7 +78,7 @@ pub fn compare(comparison: &mut Comparison, [source, export]: [&Facts; 2]) {
     for (key, facts) in source.iter().filter_map(|(key, ours)| Some((key, [ours, export.get(key)?]))) {
         let is_ignored = facts.map(|fact| comparison.ignores(&fact.path())).contains(&true);
         let is_assumed = facts.iter().all(|fact| !fact.is_stated);
-        // The tensors' shapes settle these, and say more than two defaults do.
+        // The tensors' shapes determine these, and are better evidence than two defaults.
         let is_moot = is_assumed && (key.ends_with("_length") || key == "rope.dimension_count");
         if is_ignored || is_moot || facts[0].values.iter().cartesian_product(&facts[1].values).any(|(a, b)| agree(a, b))
         {
@@ -90,7 +90,7 @@ pub fn compare(comparison: &mut Comparison, [source, export]: [&Facts; 2]) {
     }
 }
 
-/// Reports what the side `has` states and the other has no word for.
+/// Reports a setting that side `has` states and the other side lacks.
 pub fn unmatched(comparison: &mut Comparison, has: usize, fact: &Fact, severity: Severity) {
     if fact.is_stated {
         let problem = format!("{}, and the {} has no such setting", fact.describe(has), SIDES[1 - has]);

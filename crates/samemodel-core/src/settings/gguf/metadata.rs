@@ -1,11 +1,11 @@
-//! What llama.cpp makes of a file's metadata, defaults included.
+//! Interprets GGUF metadata as llama.cpp does, defaults included.
 
+use samemodel_formats::gguf::Architecture;
+use samemodel_tensor::model::{Datum, Metadata, Number, Plain};
 use serde_json::{Value, json};
 
 use super::facts::{Fact, Facts};
 use super::vocabulary::{LISTS, TOKENS};
-use crate::formats::gguf::Architecture;
-use crate::model::{Datum, Metadata, Number, Plain};
 
 pub const ARCHITECTURE: &str = "general.architecture";
 pub const TEMPLATE: &str = "tokenizer.chat_template";
@@ -34,11 +34,11 @@ pub fn facts(metadata: &Metadata) -> Facts {
         if name == ARCHITECTURE || !is_elsewhere && !BOOKKEEPING.iter().any(|prefix| name.starts_with(prefix)) {
             let key = name.strip_prefix(&reading.prefix).unwrap_or(name);
             let fact = Fact::new(&metadata.file, name, json_of(datum), true);
-            // A list that gives each layer the same number is that number.
+            // A per-layer list of equal numbers is equivalent to that number.
             let uniform =
                 fact.value().as_array().and_then(|all| all.first().filter(|first| all.iter().all(|it| it == *first)));
             let uniform = uniform.filter(|number| number.is_number()).cloned();
-            // A key without the architecture's name must not pass for one with it.
+            // A key without the architecture prefix must not be mistaken for one with it.
             let is_stray = key == name && !key.starts_with("tokenizer.") && key != ARCHITECTURE;
             reading.facts.insert(if is_stray { format!(".{key}") } else { key.to_owned() }, fact.or(uniform));
         }
@@ -153,7 +153,7 @@ impl Reading<'_> {
                 json!({"bos_token_id": 11, "eos_token_id": 11, "add_bos_token": adds_bos, "add_eos_token": false})
             }
             Some("bert") => {
-                // Its texts always stand between these two, whatever the flags say.
+                // This tokenizer always adds both tokens, regardless of the flags.
                 self.facts.retain(|key, _| !key.starts_with("tokenizer.ggml.add_"));
                 if let Some(older) = self.facts.remove("tokenizer.ggml.cls_token_id") {
                     self.facts.entry("tokenizer.ggml.bos_token_id".to_owned()).or_insert(older);
@@ -174,7 +174,7 @@ fn json_of(datum: &Datum) -> Value {
         Datum::List(items) => items.iter().map(json_of).collect(),
         Datum::One(Plain::Bool(flag)) => (*flag).into(),
         Datum::One(Plain::Text(text)) => (**text).into(),
-        // By way of its text, which gives an f32 its own few digits.
+        // Convert through text, so that an f32 keeps its shortest decimal form.
         Datum::One(Plain::Number(Number::Integer(_) | Number::Real(_))) => {
             datum.to_string().parse::<Value>().unwrap_or_else(|_| datum.to_string().into())
         }

@@ -10,6 +10,12 @@ mod rope;
 mod tokenizer;
 mod vocabulary;
 
+use samemodel_base::bytes::Folder;
+use samemodel_base::fault::{Code, Result};
+use samemodel_base::names::is_embedding;
+use samemodel_formats::gguf::{Architecture, EMBEDDING};
+use samemodel_tensor::model::{Datum, GgufLayoutSettings, Metadata, Model};
+
 pub use consistency::check;
 
 use self::config::Config;
@@ -21,18 +27,13 @@ use self::vocabulary::Vocabulary;
 use super::comparison::Comparison;
 use super::package::Package;
 use super::template::{self, Templates};
-use crate::bytes::Folder;
-use crate::fault::Result;
-use crate::formats::gguf::{Architecture, EMBEDDING};
-use crate::model::{Blueprint, Datum, Metadata, Model};
-use crate::pairing::ties::is_embedding;
 use crate::report::{Finding, Severity};
 
 /// Keys that the converter writes for some models only, and that say nothing new.
 const REDUNDANT: [&str; 4] =
     ["classifier.output_labels", "rope.scaling.original_context_length", "rope.freq_base_swa", "pooling_type"];
 
-/// Gives `model`, which lies in `folder`, what its config says of the tensors that `gguf` must hold.
+/// Records in `model`, which is in `folder`, what its config implies for the tensors of `gguf`.
 pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     let package = Package::open(folder)?;
     let Some(config) = Config::read(&package)? else { return Ok(()) };
@@ -44,8 +45,12 @@ pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     let tokenizer = if is_trimmed { Tokenizer::read(&package, Some(&config))? } else { None };
     let heads = config.count(config::HEADS);
     let key_heads = config.count(&["num_key_value_heads"]).or(heads);
-    model.blueprint =
-        Some(Blueprint { heads, key_heads, tokens: tokenizer.and_then(|it| it.size()), is_untied: config.is_untied() });
+    model.gguf_layout = Some(GgufLayoutSettings {
+        heads,
+        key_heads,
+        tokens: tokenizer.and_then(|it| it.size()),
+        is_untied: config.is_untied(),
+    });
     for item in Rope::of(&config).map(|rope| rope.tensors()).transpose()?.into_iter().flatten() {
         if model.items.iter().all(|other| other.name != item.name) {
             model.items.push(item);
@@ -62,7 +67,7 @@ pub fn compare_files(files: [&Metadata; 2], ignored: &[String]) -> Vec<Finding> 
     for (has, [ours, theirs]) in [[&sides[0], &sides[1]], [&sides[1], &sides[0]]].into_iter().enumerate() {
         for (key, fact) in ours.facts.iter().filter(|(key, _)| !theirs.facts.contains_key(*key)) {
             let is_of_tokenizer = key.starts_with("tokenizer.");
-            // The embedding's shape stands for the first, and the others have findings of their own.
+            // The embedding's shape covers `vocab_size`, and the other keys have findings of their own.
             if key == "vocab_size" || key == PRE_TOKENIZER || is_of_tokenizer && theirs.vocabulary.is_none() {
                 continue;
             }
@@ -83,7 +88,7 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
     let (package, architecture) = (Package::open(folder)?, Architecture::of(metadata));
     if !package.has_settings() {
         let message = format!("{} holds no settings files, so only the weights were compared.", package.name());
-        return Ok(vec![if is_source { Finding::warning } else { Finding::note }("settings-skipped", message)]);
+        return Ok(vec![if is_source { Finding::warning } else { Finding::note }(Code::SettingsSkipped, message)]);
     }
     let (mut comparison, place) = (Comparison::new(ignored), usize::from(!is_source));
     comparison.read(&metadata.file);
@@ -121,7 +126,7 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
         let own = gguf.facts.iter().filter(|(key, _)| key.ends_with("_token_id") && !facts.contains_key(*key));
         own.for_each(|(key, fact)| vocabulary.check_role(&mut comparison, key, fact));
     }
-    // Only SentencePiece heeds it.
+    // Only SentencePiece uses it.
     if gguf.facts.get(KIND).is_none_or(|kind| kind.value() != "llama") {
         gguf.facts.remove("tokenizer.ggml.add_space_prefix");
     }

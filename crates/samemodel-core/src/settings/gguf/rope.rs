@@ -1,18 +1,18 @@
-//! Rotary embeddings: the metadata that a config calls for, and the tensors that hold the rest.
+//! Derives the expected GGUF metadata and tensors for rotary embeddings from a config.
 
 use std::f64::consts::TAU;
 
+use samemodel_base::bytes::Memory;
+use samemodel_base::fault::Result;
+use samemodel_tensor::model::{self, Adjustment, Dtype, Item, Tensor};
 use serde_json::Value;
 
 use super::config::{CONTEXT, Config, FILE};
 use super::facts::Fact;
-use crate::bytes::Memory;
-use crate::fault::Result;
-use crate::model::{self, Adjustment, Dtype, Item, Tensor};
 use crate::report::Step;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
-/// No head is wider, so a config cannot ask for endless memory.
+/// Limits the head dimension, so that a config cannot cause unbounded allocation.
 const WIDEST_HEAD: u64 = 1 << 16;
 /// The error of a Llama 3 factor's reciprocal, when the powers and the blend are worked out in f32.
 const RECIPROCAL_ERROR: f64 = 4e-6;
@@ -30,7 +30,7 @@ impl<'a> Rope<'a> {
         Some(Self { kind: rope.get("rope_type").unwrap_or(rope.kind), config })
     }
 
-    /// Of the layers that see the whole context.
+    /// Reads the setting for the full-attention layers.
     fn get(&self, key: &str) -> Option<Fact> {
         self.config.find(&[&format!("rope_parameters.full_attention.{key}"), &format!("rope_parameters.{key}")])
     }
@@ -39,13 +39,13 @@ impl<'a> Rope<'a> {
         self.get(key)?.value().as_f64()
     }
 
-    /// Phi-3 has it at the top, and that one wins.
+    /// Phi-3 has it at the top level, and that value wins.
     fn original_context(&self) -> Option<Fact> {
         let both = [self.config.find(&[ORIGINAL_CONTEXT]), self.get(ORIGINAL_CONTEXT)];
         both.into_iter().flatten().min_by_key(|fact| !fact.is_stated)
     }
 
-    /// How many of a head's dimensions are turned.
+    /// How many of a head's dimensions are rotated.
     fn dimensions(&self) -> Option<Fact> {
         let width = self.config.head_width()?;
         let share = self.get("partial_rotary_factor").filter(|share| share.value().as_f64() != Some(1.0));
@@ -56,8 +56,8 @@ impl<'a> Rope<'a> {
 
     fn long_attention_factor(&self) -> Option<Fact> {
         let original = self.original_context()?.value().as_f64()?;
-        let stretch = self.number("factor").or(self.config.count(CONTEXT).map(|context| context as f64 / original))?;
-        let factor = (1.0 + stretch.max(1.0).ln() / original.ln()).sqrt();
+        let share = self.number("factor").or(self.config.count(CONTEXT).map(|context| context as f64 / original))?;
+        let factor = (1.0 + share.max(1.0).ln() / original.ln()).sqrt();
         Some(Fact::new(FILE, "rope_parameters.attention_factor", factor, true))
     }
 
@@ -65,7 +65,7 @@ impl<'a> Rope<'a> {
         let kind = self.kind.value().as_str().unwrap_or_default();
         let usual = |key: &str, value: f64| Some(Fact::new(FILE, format!("rope_parameters.{key}"), value, false));
         let is_scaled = kind == "yarn" || kind == "linear" && self.number("factor") != Some(1.0);
-        // Tensors carry these, or nothing need.
+        // These scaling types are stored as tensors, or need no metadata.
         let is_plain = !is_scaled && ["default", "linear", "llama3", "longrope", "dynamic"].contains(&kind);
         let mut facts = vec![
             ("rope.freq_base", self.get("rope_theta")),
@@ -107,7 +107,7 @@ impl<'a> Rope<'a> {
         }
     }
 
-    /// What each frequency is divided by: short waves by 1, long ones by `factor`, and those between by a blend.
+    /// The divisor of each frequency: 1 for short wavelengths, `factor` for long ones, and interpolated in between.
     fn llama3_factors(&self) -> Option<Vec<f64>> {
         let width = self.dimensions()?.values.last()?.as_u64().filter(|width| *width <= WIDEST_HEAD)?;
         let (base, factor, context) =

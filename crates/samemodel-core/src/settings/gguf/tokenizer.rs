@@ -1,19 +1,19 @@
-//! What a Hugging Face tokenizer calls for in GGUF's metadata.
+//! Derives the expected GGUF metadata from a Hugging Face tokenizer.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use samemodel_base::fault::Result;
+use samemodel_formats::sentencepiece::{self, Piece};
 use serde_json::Value;
 
 use super::config::Config;
 use super::facts::{Fact, Facts};
 use super::metadata::KIND;
 use super::vocabulary::{Token, Types, Vocabulary};
-use crate::fault::Result;
-use crate::formats::sentencepiece::{self, Piece};
 use crate::settings::document::Document;
 use crate::settings::package::Package;
-use crate::settings::table::{MODELS, TOKENIZERS};
+use crate::settings::tables::{MODELS, TOKENIZERS};
 use crate::settings::tokenizer::{self, CONFIG, Stored, WHOLE};
 
 const PIECES: &str = "tokenizer.model";
@@ -39,7 +39,7 @@ impl<'a> Tokenizer<'a> {
     pub fn read(package: &Package, config: Option<&'a Config>) -> Result<Option<Self>> {
         let stored = Stored::read(package)?;
         // Llama 3 has a tiktoken file under this name, which is text.
-        let is_protobuf = |file: &crate::bytes::Bytes| file.read_array(0).is_ok_and(|first| first == [0x0a]);
+        let is_protobuf = |file: &samemodel_base::bytes::Bytes| file.read_array(0).is_ok_and(|first| first == [0x0a]);
         let pieces = package.blob(PIECES)?.filter(is_protobuf).as_ref().map(sentencepiece::read).transpose()?;
         let options = tokenizer::options_of(&stored, config.map(|config| &config.0));
         let has_vocabulary = pieces.is_some() || !stored.vocabulary.0.is_empty();
@@ -73,7 +73,7 @@ impl<'a> Tokenizer<'a> {
 
     pub fn vocabulary(&self) -> Vocabulary<'_> {
         let mut tokens = self.ordinary_tokens();
-        // In reverse, so that the file that a loader prefers has the last word.
+        // In reverse, so that the file that a loader prefers wins.
         for (text, added) in self.stored.added.0.iter().rev().flat_map(|(_, tokens)| tokens) {
             let Some(id) = added["id"].as_u64() else { continue };
             let is_reached_otherwise =
@@ -103,7 +103,7 @@ impl<'a> Tokenizer<'a> {
         Vocabulary { file: self.file(), tokens, merges, appended: self.appended() }
     }
 
-    /// For some model types, transformers takes their own class and its tokens whatever class the files name.
+    /// For some model types, transformers uses the type's own class and its tokens, whatever class the files name.
     fn appended(&self) -> Vec<&str> {
         let of_type = || MODELS.row(self.config?.find(&["model_type"])?.value().as_str()?)?.class.as_deref();
         let classes = [self.options.fields.get("tokenizer_class").and_then(Value::as_str), of_type()];

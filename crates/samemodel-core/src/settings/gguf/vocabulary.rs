@@ -1,13 +1,14 @@
-//! A tokenizer's long lists in GGUF's terms, whichever format held them.
+//! Represents and compares vocabularies and merges in GGUF's terms, whichever format held them.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use itertools::{EitherOrBoth, Itertools};
+use samemodel_base::fault::Code;
+use samemodel_tensor::model::{Datum, Metadata, Plain};
 use serde_json::Value;
 
 use super::facts::Fact;
-use crate::model::{Datum, Metadata, Plain};
 use crate::report::Severity;
 use crate::settings::comparison::{Comparison, SIDES};
 use crate::settings::tokenizer::Changes;
@@ -29,7 +30,7 @@ impl Types {
     pub const USER_DEFINED: Self = Self::of(4);
     pub const UNUSED: Self = Self::of(5);
     pub const BYTE: Self = Self::of(6);
-    /// Those that are found in a text whole, before it is split.
+    /// Token types that are matched as a whole, before the text is split.
     pub const WHOLE: Self = Self::of(2).or(Self::of(3)).or(Self::USER_DEFINED);
     pub const ANY: Self = Self(u8::MAX);
 
@@ -54,9 +55,9 @@ impl Types {
 pub struct Token<'a> {
     pub text: Cow<'a, str>,
     pub types: Types,
-    /// Where it decides how a text is split.
+    /// Set only where it affects how a text is split.
     pub score: Option<f32>,
-    /// No text gives it, or the model has no row for it, so the other side need not have it.
+    /// No text produces it, or the model has no row for it, so the other side need not have it.
     pub is_spare: bool,
 }
 
@@ -174,10 +175,13 @@ pub fn compare(comparison: &mut Comparison, vocabularies: [&Vocabulary; 2]) {
     let has_scores = vocabularies.map(|side| side.tokens.values().any(|token| token.score.is_some()));
     if has_scores[0] != has_scores[1] && vocabularies.iter().any(|side| side.merges.is_none()) {
         let side = usize::from(has_scores[1]);
-        comparison.note(format!(
-            "The token scores in {} were not compared, since the {} has no tokenizer.model.",
-            vocabularies[side].file,
-            SIDES[1 - side]
-        ));
+        comparison.note(
+            Code::SettingsSkipped,
+            format!(
+                "The token scores in {} were not compared, since the {} has no tokenizer.model.",
+                vocabularies[side].file,
+                SIDES[1 - side]
+            ),
+        );
     }
 }

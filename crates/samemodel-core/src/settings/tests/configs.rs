@@ -89,19 +89,16 @@ fn a_key_dropped_from_text_config_is_not_made_good_by_the_top_level() {
 }
 
 #[test]
-fn an_unknown_key_warns_on_one_side_and_fails_when_changed() {
+fn a_key_that_transformers_never_reads_may_be_dropped_but_not_changed() {
     let with = |value| typed("llama", json!({"our_own": value}));
-    assert_only_warns(&with(1), &typed("llama", json!({})), "our_own");
+    assert_alike(&with(1), &typed("llama", json!({})));
+    assert_differs(&typed("llama", json!({})), &typed("llama", json!({"is_causal": false})), "is_causal");
     assert_differs(&with(1), &with(2), "config.json: our_own is 1 in the source and 2 in the export");
 }
 
 #[test]
 fn a_changed_dtype_is_left_to_the_tensors() {
-    assert_only_warns(
-        &typed("llama", json!({"torch_dtype": "float32"})),
-        &typed("llama", json!({"dtype": "float16"})),
-        "dtype",
-    );
+    assert_alike(&typed("llama", json!({"torch_dtype": "float32"})), &typed("llama", json!({"dtype": "float16"})));
 }
 
 #[test]

@@ -7,11 +7,12 @@ mod tokenizers;
 use std::fs;
 use std::path::Path;
 
+use samemodel_base::bytes::Place;
+use samemodel_store::Locator;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::bytes::{Locator, Place};
 use crate::report::Severity;
 
 /// A package in a temporary folder.
@@ -69,7 +70,9 @@ impl Sample {
 
 fn messages(source: &Sample, export: &Sample, ignored: &[&str], severity: Severity) -> Vec<String> {
     let ignored: Vec<_> = ignored.iter().map(|key| key.to_string()).collect();
-    let findings = compare(&source.folder(), &export.folder(), &ignored).unwrap();
+    let findings =
+        compare(&source.folder(), &export.folder(), &Allowances { ignored: &ignored, ..Allowances::default() })
+            .unwrap();
     findings.into_iter().filter(|finding| finding.severity == severity).map(|finding| finding.message).collect()
 }
 

@@ -1,3 +1,5 @@
+use samemodel_base::fault::Code;
+
 use super::*;
 
 #[test]
@@ -5,15 +7,19 @@ fn saving_again_with_a_newer_transformers_changes_nothing() {
     for family in ["bert", "llama", "clip"] {
         assert_alike(&Sample::fixture(&format!("old/{family}")), &Sample::fixture(&format!("new/{family}")));
     }
-    assert_only_warns(&Sample::fixture("old/t5"), &Sample::fixture("new/t5"), "builds this stage anew");
+}
+
+#[test]
+fn a_stage_that_saving_again_adds_is_shown_on_a_text() {
+    assert_differs(&Sample::fixture("old/t5"), &Sample::fixture("new/t5"), r#""x =  1234" becomes"#);
 }
 
 #[test]
 fn a_folder_of_weights_is_not_a_package() {
     let bare = Sample::empty().with("model.safetensors", "").with("convert.py", "");
     assert!(!is_package(&bare.folder()).unwrap());
-    let findings = compare(&Sample::fixture("old/bert").folder(), &bare.folder(), &[]).unwrap();
-    assert!(matches!(&findings[..], [only] if only.severity == Severity::Warning));
+    let findings = compare(&Sample::fixture("old/bert").folder(), &bare.folder(), &Allowances::default()).unwrap();
+    assert!(matches!(&findings[..], [only] if only.severity == Severity::Error));
     assert!(is_settings_file("unet/config.json") && !is_settings_file("model.safetensors.index.json"));
 }
 
@@ -35,7 +41,7 @@ fn a_pipelines_components_are_compared() {
 #[test]
 fn a_sentence_models_pooling_is_compared() {
     let pooled = |config| {
-        let modules = json!([{"path": "", "type": "st.Transformer"}, {"path": "1_Pooling", "type": "st.Pooling"}]);
+        let modules = json!([{"name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}, {"name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]);
         Sample::empty().with("modules.json", modules).with("1_Pooling/config.json", config)
     };
     assert_alike(&pooled(json!({})), &pooled(json!({"pooling_mode_lasttoken": false, "include_prompt": true})));
@@ -71,10 +77,9 @@ fn custom_code_must_stay_as_it_is() {
 
 #[test]
 fn check_names_each_file_that_does_not_parse() {
-    assert_eq!(check(&Sample::fixture("old/llama").folder()).unwrap(), []);
-    let broken =
-        Sample::config(json!([])).with("model_index.json", json!({"vae": ["d", "V"]})).with("vae/config.json", "{\n,}");
-    let findings = check(&broken.folder()).unwrap();
+    let faults = |sample: Sample| check(&sample.folder(), true).unwrap().faults;
+    assert_eq!(faults(Sample::fixture("old/llama")), []);
+    let findings = faults(Sample::config(json!([])).with("generation_config.json", "{\n,}"));
     assert!(
         matches!(&findings[..], [a, b] if a.message.contains("JSON object") && b.message.contains("line 2")),
         "{findings:?}"
@@ -83,12 +88,12 @@ fn check_names_each_file_that_does_not_parse() {
 
 #[test]
 fn a_component_cannot_lie_outside_the_package() {
-    let sample = Sample::empty().with("modules.json", json!([{"path": "../other"}]));
-    assert_eq!(compare(&sample.folder(), &sample.folder(), &[]).unwrap_err().code, "path-escape");
+    let sample = Sample::empty().with("modules.json", json!([{"name": "0", "path": "../other"}]));
+    assert_eq!(compare(&sample.folder(), &sample.folder(), &Allowances::default()).unwrap_err().code, Code::PathEscape);
 }
 
 #[test]
-fn values_of_the_wrong_type_cause_no_panic() {
+fn slow_values_of_the_wrong_type_cause_no_panic() {
     let new = Sample::fixture("new/llama");
     for file in ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"] {
         let fields: value::Fields = serde_json::from_slice(&fs::read(new.0.path().join(file)).unwrap()).unwrap();
@@ -96,11 +101,20 @@ fn values_of_the_wrong_type_cause_no_panic() {
             for odd in [json!(u64::MAX), json!("x"), json!([[], 0]), json!({"full_attention": 0, "0": {"content": ""}})]
             {
                 let odd = Sample::fixture("new/llama").edited(file, &format!("/{key}"), Some(odd));
-                match compare(&Sample::fixture("old/llama").folder(), &odd.folder(), &[]) {
+                match compare(&Sample::fixture("old/llama").folder(), &odd.folder(), &Allowances::default()) {
                     Ok(findings) => assert!(!findings.is_empty()),
                     Err(fault) => assert!(fault.message.contains(file)),
                 }
             }
         }
     }
+}
+
+#[test]
+fn an_adapters_base_may_move_but_not_change() {
+    let on = |base: &str| {
+        Sample::empty().with("adapter_config.json", json!({"peft_type": "LORA", "base_model_name_or_path": base}))
+    };
+    assert_alike(&on("acme/small"), &on("/models/small/"));
+    assert_differs(&on("acme/small"), &on("acme/small-instruct"), "--ignore-setting base_model_name_or_path");
 }

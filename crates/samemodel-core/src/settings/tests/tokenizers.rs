@@ -82,5 +82,5 @@ fn a_binary_vocabulary_is_compared_by_bytes_or_said_not_to_be() {
     let binary = |content| Sample::empty().with("spiece.model", content);
     assert_alike(&binary("a"), &binary("a"));
     assert_differs(&binary("a"), &binary("b"), "spiece.model");
-    assert_only_warns(&binary("a"), &Sample::empty().with("vocab.txt", "a"), "not compared");
+    assert_differs(&binary("a"), &Sample::empty().with("vocab.txt", "a"), "not read");
 }

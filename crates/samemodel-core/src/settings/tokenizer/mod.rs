@@ -1,19 +1,25 @@
-//! The tokenizer, whether it is stored as tokenizer.json or as the older files that went into that one.
+//! Compares tokenizers, stored as tokenizer.json or in the older files that it replaced.
 
+mod built;
 mod merges;
 mod options;
+mod pieces;
 mod pipeline;
 mod stored;
+mod trial;
 mod vocabulary;
+
+use samemodel_base::fault::Result;
 
 pub use self::options::of_one as options_of;
 pub use self::pipeline::steps;
 pub use self::stored::Stored;
 pub use self::vocabulary::Changes;
+pub use trial::parses;
+
 use super::comparison::Comparison;
 use super::document::Document;
 use super::package::{Format, Package, both};
-use crate::fault::Result;
 
 pub const WHOLE: &str = "tokenizer.json";
 pub const CONFIG: &str = "tokenizer_config.json";
@@ -44,12 +50,20 @@ pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], configs: &[
         }
         (_, [in_source, in_export]) if in_source != in_export => comparison.one_sided("tokenizer", CONFIG, in_source),
         // A plain copy is the usual case, and parsing a large vocabulary costs far more than reading it.
-        _ if comparison.ignores_nothing() && is_copy(packages)? => {}
+        _ if comparison.ignores_nothing() && is_copy(packages)? && options::have_one_class(configs) => {
+            pieces::compare_shared(comparison, packages)?;
+        }
         _ => {
-            let stored = both(packages, Stored::read)?;
-            let options = options::documents(&stored, configs);
-            vocabulary::compare(comparison, packages, &stored);
-            pipeline::compare(comparison, &stored, &options);
+            let mut stored = both(packages, Stored::read)?;
+            let mut options = options::documents(&stored, configs);
+            if super::sentence::is_transformer_stage(packages) {
+                options.iter_mut().for_each(|side| drop(side.fields.shift_remove("model_max_length")));
+            }
+            pieces::compare_shared(comparison, packages)?;
+            vocabulary::compare(comparison, &stored);
+            if pieces::stand_in(comparison, packages, &mut stored)? {
+                pipeline::compare(comparison, &stored, &options);
+            }
             options::compare(comparison, &stored, options);
         }
     }

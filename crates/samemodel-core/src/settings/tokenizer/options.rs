@@ -1,49 +1,79 @@
-//! tokenizer_config.json, with the special tokens that special_tokens_map.json used to hold.
+//! Compares tokenizer_config.json, including the special tokens that special_tokens_map.json used to hold.
 
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::stored::Stored;
 use super::{CONFIG, SPECIAL, pipeline};
-use crate::report::Severity;
 use crate::settings::comparison::Comparison;
 use crate::settings::document::{Document, Unset};
-use crate::settings::table::{MODELS, TOKENIZERS};
+use crate::settings::tables::{MODELS, TOKENIZERS};
 use crate::settings::value::{self, Fields};
 
 const CLASS: &str = "tokenizer_class";
 const EXTRA: &str = "extra_special_tokens";
-/// The class that takes tokenizer.json as it stands.
+const NAMED: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+/// The class that uses tokenizer.json unchanged.
 const GENERIC: &str = "TokenizersBackend";
 
 /// The options that each side's loader ends up with.
 pub fn documents(stored: &[Stored; 2], configs: &[Option<Document>; 2]) -> [Document; 2] {
     let named = |side: usize| stored[side].config.get(CLASS)?.as_str().map(current_class);
     [0, 1].map(|side| {
-        let implied = configs[side].as_ref().and_then(|config| class_of_model(&config.fields));
-        document(&stored[side], named(side).or(implied).or(named(1 - side)))
+        let class = loaded_class(&stored[side], named(side), configs[side].as_ref().map(|config| &config.fields));
+        let mut options = document(&stored[side], class.or(named(1 - side)));
+        options.fields.shift_remove(CLASS);
+        options
     })
 }
 
-/// The options of a tokenizer that has no counterpart to take its class from.
+/// Whether two configs select the same class for equal tokenizer files.
+pub fn have_one_class(configs: &[Option<Document>; 2]) -> bool {
+    configs.iter().map(|config| config.as_ref().and_then(|config| config.fields.get(CLASS))).all_equal()
+}
+
+/// AutoTokenizer does not always take the class that the files name.
+fn loaded_class(stored: &Stored, named: Option<String>, config: Option<&Fields>) -> Option<String> {
+    let named = named.or_else(|| config?.get(CLASS)?.as_str().map(current_class));
+    let row = config.and_then(|config| MODELS.row(config.get("model_type")?.as_str()?));
+    let usual = row.and_then(|row| row.class.as_deref()).map(current_class);
+    match usual.as_deref() {
+        Some(GENERIC | "MistralCommonBackend") if named.is_some() => Some(GENERIC.to_owned()),
+        Some(_) if row.is_some_and(|row| row.overrules_tokenizer) => usual,
+        _ if named.as_deref() == Some("LlamaTokenizer") && is_byte_level(stored) => Some(GENERIC.to_owned()),
+        _ => named.or(usual),
+    }
+}
+
+fn is_byte_level(stored: &Stored) -> bool {
+    let steps = |stage| {
+        stored.pipeline.iter().filter_map(move |it| it.get(stage)).flat_map(move |it| pipeline::steps(stage, it))
+    };
+    ["pre_tokenizer", "decoder"].into_iter().flat_map(steps).any(|step| step["type"] == "ByteLevel")
+}
+
+/// The options of a single tokenizer, with no other side to infer its class from.
 pub fn of_one(stored: &Stored, config: Option<&Document>) -> Document {
     let named = stored.config.get(CLASS).and_then(Value::as_str).map(current_class);
     document(stored, named.or_else(|| class_of_model(&config?.fields)))
 }
 
 pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2], mut options: [Document; 2]) {
-    let classes = options.each_ref().map(|side| side.effective(&[CLASS]).unwrap_or_default());
-    if classes[0] != classes[1] && classes.contains(&GENERIC.into()) {
-        let [source, export] = classes.each_ref().map(value::show);
-        let problem =
-            format!("{CLASS} is {source} in the source and {export} in the export, which reads the same files");
-        comparison.report(Severity::Warning, [CONFIG; 2], &[CLASS], &problem);
-        options.iter_mut().for_each(|side| drop(side.fields.shift_remove(CLASS)));
+    // A different class is compared by the stages that it builds and by its defaults.
+    for side in &mut options {
+        for key in ["padding_side", "truncation_side"] {
+            if let Some(value) = side.effective(&[key]) {
+                side.fields.insert(key.into(), value);
+            }
+        }
     }
     // Versions differ in which of the special added tokens they list again here.
     let lists =
         options.each_ref().map(|side| side.fields.get(EXTRA).and_then(Value::as_array).cloned().unwrap_or_default());
+    let named = options.each_ref().map(|side| NAMED.map(|key| side.effective(&[key]).unwrap_or_default()));
     let is_special = |side: usize, token: &Value| {
         lists[side].contains(token)
+            || named[side].contains(token)
             || token
                 .as_str()
                 .and_then(|text| stored[side].added_token(text))
@@ -51,7 +81,7 @@ pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2], mut options: [
     };
     if lists.iter().any(Vec::is_empty) && (0..2).all(|side| lists[side].iter().all(|token| is_special(1 - side, token)))
     {
-        // A pattern for this key has matched, though the key goes no further.
+        // Mark a pattern for this key as used, though the key is not compared further.
         comparison.ignores(&[EXTRA]);
         options.iter_mut().for_each(|side| side.fields.retain(|key, value| key != EXTRA || !value.is_array()));
     }

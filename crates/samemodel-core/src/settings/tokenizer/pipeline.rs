@@ -1,65 +1,98 @@
-//! The steps of tokenizer.json around its vocabulary, in one spelling for every version of tokenizers.
+//! Normalises and compares the pipeline stages of tokenizer.json across versions of tokenizers.
 
 use itertools::Itertools;
+use samemodel_base::fault::Code;
 use serde_json::{Value, json};
 
-use super::WHOLE;
 use super::stored::Stored;
+use super::{WHOLE, built, trial};
 use crate::report::Severity;
-use crate::settings::comparison::{Comparison, SIDES};
+use crate::settings::comparison::Comparison;
 use crate::settings::document::{Document, Unset};
-use crate::settings::table::TOKENIZERS;
 use crate::settings::value::{self, Fields};
 
-const STAGES: [&str; 4] = ["normalizer", "pre_tokenizer", "post_processor", "decoder"];
+pub const STAGES: [&str; 4] = ["normalizer", "pre_tokenizer", "post_processor", "decoder"];
 
+/// Many programs use tokenizer.json unchanged, while transformers lets the class build the stages. Both are compared.
 pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2], options: &[Document; 2]) {
-    let mut rest = match stored.each_ref().map(|side| side.pipeline.clone()) {
-        [Some(source), Some(export)] => [source, export],
-        [Some(only), None] => return against_class(comparison, &only, &options[1], 0),
-        [None, Some(only)] => return against_class(comparison, &only, &options[0], 1),
-        [None, None] => return,
+    let files = stored.each_ref().map(|side| if side.pipeline.is_some() { WHOLE } else { super::CONFIG });
+    let classes = options.each_ref().map(|side| side.effective(&["tokenizer_class"]));
+    let built = [0, 1].map(|side| built::stages(&stored[side], &options[side]));
+    let as_stored = [0, 1].map(|side| stored[side].pipeline.clone().or_else(|| built[side].clone()));
+    match (&as_stored, files) {
+        ([Some(source), Some(export)], [WHOLE, WHOLE]) => comparison.documents([source, export].map(rest).each_ref()),
+        // The stages then depend only on the options, which are compared separately.
+        _ if files[0] == files[1] && classes[0] == classes[1] => return,
+        ([Some(_), Some(_)], _) => {}
+        _ => {
+            return comparison.unproved(
+                files,
+                &["tokenizer"],
+                "it is not known which stages the tokenizer's class builds",
+            );
+        }
+    }
+    if stages_agree(comparison, stored, as_stored, files) && (classes[0] != classes[1] || files[0] != files[1]) {
+        stages_agree(comparison, stored, built, [super::CONFIG; 2]);
+    }
+}
+
+/// Stages that are written differently are compared by running them.
+fn stages_agree(
+    comparison: &mut Comparison,
+    stored: &[Stored; 2],
+    stages: [Option<Fields>; 2],
+    files: [&str; 2],
+) -> bool {
+    let [Some(source), Some(mut export)] = stages else {
+        comparison.unproved(files, &["tokenizer_class"], "it is not known which stages the tokenizer's class builds");
+        return false;
     };
+    let mut changed = Vec::new();
     for stage in STAGES {
-        let steps = rest.each_mut().map(|fields| steps(stage, &fields.shift_remove(stage).unwrap_or_default()));
-        let types = steps.each_ref().map(|steps| types(steps));
-        if types[0] == types[1] {
-            for (fields, steps) in rest.iter_mut().zip(steps) {
-                fields.insert(
-                    stage.into(),
-                    types[0].iter().enumerate().map(|(n, name)| label(&types[0], n, name)).zip(steps).collect(),
-                );
-            }
-            continue;
-        }
-        let [source, export] = types.each_ref().map(|types| describe(types));
-        let problem = format!("the {stage} is {source} in the source and {export} in the export");
-        if is_rebuilt(stage, &steps, stored, options) {
-            let reason = "transformers 5 builds this stage anew from the tokenizer's class, so it treats both alike, \
-                but other programs that read this file may split text differently";
-            comparison.report(Severity::Warning, [WHOLE; 2], &[stage], &format!("{problem}. {reason}"));
-        } else {
-            comparison.report(Severity::Error, [WHOLE; 2], &[stage], &problem);
+        let [ours, theirs] = [&source, &export].map(|side| steps(stage, side.get(stage).unwrap_or(&Value::Null)));
+        if comparison.ignores(&[stage]) {
+            export.insert(stage.to_owned(), source.get(stage).cloned().unwrap_or_default());
+        } else if !value::same(&json!(ours), &json!(theirs)) {
+            let [ours, theirs] = match [&ours, &theirs].map(|steps| describe(steps)) {
+                [same, other] if same == other => value::show_both([&json!(ours), &json!(theirs)]),
+                described => described,
+            };
+            changed.push((stage, format!("the {stage} is {ours} in the source and {theirs} in the export")));
         }
     }
-    comparison.documents(rest.map(document).each_ref());
-}
-
-/// A step's key: its type, and its place too where the type comes twice.
-fn label(types: &[String], place: usize, name: &str) -> String {
-    if types.iter().filter(|other| *other == name).nth(1).is_some() {
-        format!("{name}{place}")
-    } else {
-        name.to_owned()
+    // A class also chooses the model's options, and a SentencePiece model has no merges to be compared.
+    if changed.is_empty() && files == [WHOLE; 2] {
+        return true;
     }
+    let key = changed.first().map_or("tokenizer", |(stage, _)| stage);
+    let how =
+        if changed.is_empty() { "the tokenizers differ".to_owned() } else { changed.iter().map(|it| &it.1).join("; ") };
+    match trial::first_difference(stored, [&source, &export]) {
+        Ok(None) if changed.is_empty() => return true,
+        Ok(None) => {
+            let stages = changed.iter().map(|(stage, _)| stage).join(" and ");
+            comparison.note(
+                Code::Respelled,
+                format!("The tokenizer's {stages} is only respelled: both sides treat every test text alike."),
+            );
+            return true;
+        }
+        Ok(Some(example)) => comparison.report(Severity::Error, files, &[key], &format!("{how}. {example}")),
+        Err(why) => comparison.unproved(files, &[key], &format!("{how}, and the tokenizer cannot be run, since {why}")),
+    }
+    false
 }
 
-fn describe(types: &[String]) -> String {
-    if types.is_empty() { "empty".into() } else { types.iter().take(10).join(" then ") }
+fn describe(steps: &[Value]) -> String {
+    let mut types = steps.iter().take(10).map(|step| step["type"].as_str().unwrap_or("untyped"));
+    if steps.is_empty() { "empty".into() } else { types.join(" then ") }
 }
 
-fn document(mut fields: Fields) -> Document {
-    fields.retain(|key, value| key != "version" && !value.is_null());
+/// The model's options, the truncation and the padding.
+fn rest(whole: &Fields) -> Document {
+    let mut fields = whole.clone();
+    fields.retain(|key, value| key != "version" && !value.is_null() && !STAGES.contains(&key.as_str()));
     if let Some(Value::Object(model)) = fields.get_mut("model") {
         model.retain(|_, value| *value != "" && !value.is_null());
     }
@@ -67,13 +100,11 @@ fn document(mut fields: Fields) -> Document {
         ["model", "byte_fallback" | "ignore_merges" | "fuse_unk"] => Unset::Is(false.into()),
         ["model", "dropout"] => Unset::Is(0.into()),
         ["truncation", "direction"] => Unset::Is("Right".into()),
-        [_, _, "use_regex" | "split"] => Unset::Is(true.into()),
-        [_] => Unset::Unknown,
         _ => Unset::Matters,
     })
 }
 
-/// The steps of one stage that can change the tokens or the text, with nested sequences laid flat.
+/// The steps of one stage that can change the tokens or the text, with nested sequences flattened.
 pub fn steps(stage: &str, step: &Value) -> Vec<Value> {
     let Some(mut fields) = step.as_object().cloned() else {
         return (!step.is_null()).then(|| step.clone()).into_iter().collect();
@@ -92,13 +123,17 @@ pub fn steps(stage: &str, step: &Value) -> Vec<Value> {
         ("post_processor", "TemplateProcessing") if adds_nothing(step) => return Vec::new(),
         // The three stages share one struct, of which each ignores some fields.
         ("decoder", "ByteLevel") => fields.retain(|key, _| key == "type"),
-        (_, "ByteLevel") => fields.retain(|key, _| key != "trim_offsets"),
+        (_, "ByteLevel") => {
+            fields.shift_remove("trim_offsets");
+            fields.entry("use_regex").or_insert(true.into());
+        }
         (_, "Metaspace") => {
             fields.shift_remove("str_rep");
             if fields.shift_remove("add_prefix_space") == Some(false.into()) {
                 fields.insert("prepend_scheme".into(), "never".into());
             }
             fields.entry("prepend_scheme").or_insert("always".into());
+            fields.entry("split").or_insert(true.into());
         }
         _ => {}
     }
@@ -109,65 +144,4 @@ fn adds_nothing(template: &Value) -> bool {
     let (first, second) =
         (json!({"Sequence": {"id": "A", "type_id": 0}}), json!({"Sequence": {"id": "B", "type_id": 1}}));
     template["single"] == json!([first]) && template["pair"] == json!([first, second])
-}
-
-fn types(steps: &[Value]) -> Vec<String> {
-    steps.iter().map(|step| step["type"].as_str().unwrap_or("untyped").to_owned()).collect()
-}
-
-/// Whether these are the steps that the class builds by itself, or `None` if it builds none.
-fn is_usual(stage: &str, steps: &[Value], options: &Document) -> Option<bool> {
-    let class = options.effective(&["tokenizer_class"])?;
-    let built = TOKENIZERS.row(class.as_str()?)?.steps.get(stage)?;
-    // A class takes this one over from the vocabulary's own file.
-    Some(types(steps).iter().filter(|name| *name != "Precompiled").eq(built))
-}
-
-/// Whether the difference is just what loading and saving with transformers 5 does to an older file.
-fn is_rebuilt(stage: &str, steps: &[Vec<Value>; 2], stored: &[Stored; 2], options: &[Document; 2]) -> bool {
-    let newer = match stored.each_ref().map(|side| side.config.contains_key("backend")) {
-        [true, false] => 0,
-        [false, true] => 1,
-        _ => return false,
-    };
-    let is_kept = |old: &Value| match steps[newer].iter().find(|new| new["type"] == old["type"]) {
-        Some(new) => {
-            old.as_object().into_iter().flatten().all(|(key, old)| new.get(key).is_none_or(|new| value::same(old, new)))
-        }
-        None => old["type"] != "Precompiled",
-    };
-    is_usual(stage, &steps[newer], &options[newer]) == Some(true) && steps[1 - newer].iter().all(is_kept)
-}
-
-/// With tokenizer.json on the side `has` alone, the other side's steps are those that its class builds from `options`.
-fn against_class(comparison: &mut Comparison, pipeline: &Fields, options: &Document, has: usize) {
-    let (has, lacks) = (SIDES[has], SIDES[1 - has]);
-    for stage in ["normalizer", "pre_tokenizer", "decoder"] {
-        let steps = steps(stage, pipeline.get(stage).unwrap_or(&Value::Null));
-        if !steps.is_empty() && is_usual(stage, &steps, options) != Some(true) {
-            let steps = describe(&types(&steps));
-            let problem =
-                format!("the {stage} is {steps} in the {has}, and the {lacks} has no such file to confirm it");
-            comparison.report(Severity::Warning, [WHOLE; 2], &[stage], &problem);
-        }
-        let shared = [
-            ("lowercase", "do_lower_case"),
-            ("strip_accents", "strip_accents"),
-            ("handle_chinese_chars", "tokenize_chinese_chars"),
-            ("add_prefix_space", "add_prefix_space"),
-        ];
-        for (step, (key, option)) in steps.iter().cartesian_product(shared) {
-            if let (Some(stated), Some(implied)) = (step.get(key), options.effective(&[option]))
-                && *stated != implied
-                && !implied.is_null()
-            {
-                let problem = format!(
-                    "the {stage}'s {key} is {} in the {has}, but {option} is {} in the {lacks}",
-                    value::show(stated),
-                    value::show(&implied)
-                );
-                comparison.report(Severity::Error, [WHOLE; 2], &[stage, key], &problem);
-            }
-        }
-    }
 }

@@ -1,10 +1,10 @@
 //! Reads one side's tokenizer files.
 
+use samemodel_base::fault::Result;
+use samemodel_formats::json;
 use serde_json::{Value, json};
 
 use super::{CONFIG, SPECIAL, WHOLE, merges};
-use crate::fault::Result;
-use crate::formats::json;
 use crate::settings::document::Copies;
 use crate::settings::package::Package;
 use crate::settings::value::Fields;
@@ -23,6 +23,8 @@ pub struct Stored {
     /// What is left of tokenizer_config.json.
     pub config: Fields,
     pub special: Fields,
+    /// The normaliser of a SentencePiece model that stands in for tokenizer.json.
+    pub charsmap: Option<Vec<u8>>,
 }
 
 impl Stored {
@@ -33,6 +35,7 @@ impl Stored {
             merges: Copies(Vec::new()),
             added: Copies(Vec::new()),
             pipeline: None,
+            charsmap: None,
             config: package.object(CONFIG)?.unwrap_or_default(),
             special: package.object(SPECIAL)?.unwrap_or_default(),
         };
@@ -60,7 +63,8 @@ impl Stored {
             };
             let tokens: Option<Fields> = tokens.into_iter().map(entry).collect();
             let detail = "added_tokens_decoder should map ids to tokens";
-            stored.added.0.push((CONFIG, tokens.ok_or_else(|| package.malformed(CONFIG, detail))?));
+            // transformers takes this table in place of the list in tokenizer.json.
+            stored.added.0.insert(0, (CONFIG, tokens.ok_or_else(|| package.malformed(CONFIG, detail))?));
         }
         if let Some(ids) = package.object("added_tokens.json")? {
             let tokens = ids.into_iter().map(|(text, id)| (text, json!({"id": id})));
@@ -71,7 +75,7 @@ impl Stored {
 
     fn take_whole(&mut self, mut whole: Fields, merges: Vec<String>) -> Option<()> {
         let model = whole.get_mut("model")?.as_object_mut()?;
-        // Early versions of tokenizers left the type to be told from the fields.
+        // Early versions of tokenizers omitted the type, so it is inferred from the fields.
         let marks = [("merges", "BPE"), ("unk_id", "Unigram"), ("max_input_chars_per_word", "WordPiece")];
         let kind = marks.into_iter().find(|(key, _)| model.contains_key(*key)).map_or("WordLevel", |(_, kind)| kind);
         model.entry("type").or_insert(kind.into());
@@ -85,7 +89,7 @@ impl Stored {
             _ => return None,
         };
         self.vocabulary.0.push((WHOLE, ids));
-        // Any that are still there are not merges.
+        // Any remaining entries are not valid merges.
         list(model.shift_remove("merges")).filter(Vec::is_empty)?;
         self.merges.0.push((WHOLE, merges));
         let added = list(whole.shift_remove("added_tokens"))?.into_iter().map(split_added);

@@ -1,19 +1,18 @@
-//! The long lists of a tokenizer: ids, scores, merges and added tokens. Each gives one finding at most.
+//! Compares a tokenizer's ids, scores, merges and added tokens. Each gives one finding at most.
 
 use itertools::{EitherOrBoth, Itertools};
+use samemodel_base::names;
 use serde_json::Value;
 
 use super::WHOLE;
 use super::stored::Stored;
-use crate::names;
 use crate::report::Severity;
 use crate::settings::comparison::{Comparison, SIDES};
-use crate::settings::package::{Format, Package};
 use crate::settings::value::{self, Fields};
 
 const EXAMPLES: usize = 3;
 
-pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], stored: &[Stored; 2]) {
+pub fn compare(comparison: &mut Comparison, stored: &[Stored; 2]) {
     let [source, export] = stored;
     first(
         comparison,
@@ -42,7 +41,6 @@ pub fn compare(comparison: &mut Comparison, packages: [&Package; 2], stored: &[S
             comparison.report(Severity::Error, [file; 2], &["merges"], &format!("only the {} has merges", SIDES[side]));
         }
     }
-    binary_only(comparison, packages, stored);
 }
 
 /// Changes as a count and a few examples, since all of a large vocabulary may differ.
@@ -147,26 +145,4 @@ fn changed_scores([source, export]: &[Stored; 2]) -> Changes {
         }
     }
     changes
-}
-
-/// Says so when the two vocabularies are in forms that cannot be laid side by side.
-fn binary_only(comparison: &mut Comparison, packages: [&Package; 2], stored: &[Stored; 2]) {
-    if packages[0].files_of(Format::BinaryTokenizer).any(|file| packages[1].has(file)) {
-        return;
-    }
-    let file = |side: usize| {
-        stored[side]
-            .vocabulary
-            .0
-            .first()
-            .map(|(file, _)| *file)
-            .or(packages[side].files_of(Format::BinaryTokenizer).next())
-    };
-    if stored.iter().any(|side| side.vocabulary.0.is_empty())
-        && let [Some(source), Some(export)] = [0, 1].map(file)
-    {
-        let problem = "the vocabularies were not compared, since a binary one is compared only with a file of its own \
-            name. Load and save that tokenizer with transformers to get a tokenizer.json";
-        comparison.report(Severity::Warning, [source, export], &["vocab"], problem);
-    }
 }

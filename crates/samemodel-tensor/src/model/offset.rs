@@ -1,0 +1,73 @@
+//! Lazily adds a constant to a tensor, or multiplies it by one.
+
+use samemodel_base::bytes::Prefetch;
+use samemodel_base::fault::Result;
+
+use super::Step;
+use super::{Adjustment, Compute, Dtype, FloatFormat, Region, Tensor};
+
+impl Tensor {
+    /// The sums as f32, and how far they may be from those of a program that computes in `precision`.
+    pub fn plus(&self, constant: f64, precision: FloatFormat) -> (Self, Adjustment) {
+        let computed = |dtype, slack_of| {
+            Self::computed(dtype, self.shape().into(), Offset { inner: self.clone(), constant, slack_of })
+        };
+        let slack = computed(Dtype::F64, Some(precision));
+        (computed(Dtype::F32, None), Adjustment { step: Step::Offset, slack, original: self.clone() })
+    }
+
+    /// `factor` · x + `term` as PyTorch computes it: in f32, or in f64 for an f64 tensor. `None` unless it holds
+    /// floats.
+    pub fn affine(&self, factor: f64, term: f64) -> Option<Self> {
+        let dtype = self.dtype.float().map(|_| if self.dtype == Dtype::F64 { Dtype::F64 } else { Dtype::F32 })?;
+        let [factor, term] = [factor, term].map(|it| if dtype == Dtype::F32 { f64::from(it as f32) } else { it });
+        let exact = Self::computed(Dtype::F64, self.shape().into(), Affine { inner: self.clone(), factor, term });
+        Some(exact.cast(dtype).unwrap_or(exact))
+    }
+}
+
+struct Affine {
+    inner: Tensor,
+    factor: f64,
+    term: f64,
+}
+
+impl Compute for Affine {
+    fn announce(&self, region: &Region, prefetch: &mut Prefetch) {
+        self.inner.announce(region, prefetch);
+    }
+
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        for (out, value) in out.as_chunks_mut().0.iter_mut().zip(self.inner.read_f64(region)?) {
+            // Adding zero would lose the sign of -0.
+            *out = if self.term == 0.0 { value * self.factor } else { value * self.factor + self.term }.to_le_bytes();
+        }
+        Ok(())
+    }
+}
+
+struct Offset {
+    inner: Tensor,
+    constant: f64,
+    /// If set, yields the rounding allowance as f64 instead of the sums.
+    slack_of: Option<FloatFormat>,
+}
+
+impl Compute for Offset {
+    fn announce(&self, region: &Region, prefetch: &mut Prefetch) {
+        self.inner.announce(region, prefetch);
+    }
+
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        for (at, value) in self.inner.read_f64(region)?.into_iter().enumerate() {
+            let sum = value + self.constant;
+            match self.slack_of {
+                Some(format) => {
+                    out.as_chunks_mut().0[at] = (format.spacing(sum.abs().max(value.abs())) / 2.0).to_le_bytes();
+                }
+                None => out.as_chunks_mut().0[at] = (sum as f32).to_le_bytes(),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Buffers that each thread reuses, so that the hot path neither allocates nor zeroes.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+
+use itertools::Itertools;
+
+/// The kernel copies faster into memory that starts on a cache line.
+const ALIGNMENT: usize = 64;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Buffer {
+    memory: Vec<u8>,
+    start: usize,
+    len: usize,
+}
+
+/// A buffer of `len` bytes with arbitrary content.
+pub fn buffer(len: usize) -> Buffer {
+    // Take the closest fit, or else replace the largest, so that small requests do not hold large buffers.
+    let misfit = |memory: &Vec<u8>| (memory.len() < len + ALIGNMENT, memory.len().abs_diff(len + ALIGNMENT));
+    let take = |spare: &mut Vec<Vec<u8>>| Some(spare.swap_remove(spare.iter().map(misfit).position_min()?));
+    let mut memory = SPARE.with_borrow_mut(take).unwrap_or_default();
+    if memory.len() < len + ALIGNMENT {
+        memory = vec![0; len + ALIGNMENT];
+    }
+    Buffer { start: memory.as_ptr().addr().wrapping_neg() % ALIGNMENT, memory, len }
+}
+
+/// Frees this thread's spare buffers, after work that needed unusually large ones.
+pub fn release() {
+    SPARE.with_borrow_mut(Vec::clear);
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..][..self.len]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
+    }
+}

@@ -1,0 +1,66 @@
+"""Records which tensors each class of the installed transformers and diffusers needs, and how their loaders rename.
+
+    python tools/make_class_tables.py            # about an hour on two cores
+    python tools/make_class_tables.py llama t5   # prints the rows of these model types or diffusers classes
+
+docs/architecture.md describes the tables.
+"""
+
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+# A few default configs would otherwise fetch a backbone's config.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import torch
+
+import class_probes
+import diffusers_classes
+import transformers_classes
+
+TABLES = Path(__file__).resolve().parents[1] / "crates/samemodel-core/data"
+Tables = dict[str, dict[str, Any]]
+
+
+def tables_of(name: str) -> Tables:
+    warnings.simplefilter("ignore")
+    library = diffusers_classes if name in diffusers_classes.names() else transformers_classes
+    tables: Tables = {"modules": {}, "classes": {}, "types": {}, "untraced": {}}
+    library.add_rows(name, tables)
+    return tables
+
+
+def lines(rows: dict[str, Any]) -> str:
+    return "".join(f"{name}\t{json.dumps(rows[name], separators=(',', ':'))}\n" for name in sorted(rows))
+
+
+def main() -> None:
+    logging.disable(logging.CRITICAL)
+    # Tensors that still come out in another dtype are those that the loader does not cast.
+    torch.set_default_dtype(torch.bfloat16)
+    torch.set_num_threads(1)
+    class_probes.keep_formulas_of_parameters()
+    transformers_classes.trace_configs()
+    tables: Tables = {"conversions": transformers_classes.conversions()}
+    with multiprocessing.get_context("fork").Pool() as pool:
+        for found in pool.imap(tables_of, sys.argv[1:] or [*transformers_classes.names(), *diffusers_classes.names()]):
+            for table, rows in found.items():
+                tables.setdefault(table, {}).update(rows)
+    print(lines(tables.pop("untraced")), end="")
+    tables["types"]["*"] = {"reads": transformers_classes.keys_that_shared_code_reads()}
+    for table, rows in tables.items():
+        if not sys.argv[1:]:
+            (TABLES / f"{table}.tsv").write_text(lines(rows), encoding="utf-8", newline="\n")
+        elif table != "conversions":
+            print(lines(rows), end="")
+        print(f"{table}: {len(rows)} rows")
+
+
+if __name__ == "__main__":
+    main()
