@@ -29,7 +29,7 @@ mod process;
 mod receipt;
 mod render;
 mod report;
-mod runtime;
+mod runners;
 mod settings;
 mod table;
 mod training;
@@ -46,8 +46,8 @@ pub use report::{
     Cause, Content, Counts, Entry, Finding, Input, Proof, Quantized, Report, Scope, Severity, StateKind, Stats, Status,
     Step, ValueStats, Verdict,
 };
-pub use runtime::Engine;
+pub use runners::Engine;
 #[doc(hidden)]
-pub use runtime::prefer_onnx_runtime;
+pub use runners::prefer_onnx_runtime;
 pub use samemodel_base::fault::Code;
 pub use samemodel_base::progress::Progress;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use smart_default::SmartDefault;
 
 use crate::live::LiveModels;
-use crate::runtime::Engine;
+use crate::runners::Engine;
 
 /// The weakest verdict that may pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

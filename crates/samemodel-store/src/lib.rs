@@ -2,6 +2,7 @@
 
 #![expect(missing_docs, reason = "only the crates of this workspace use it")]
 
+mod bucket;
 mod http;
 mod hub;
 mod locator;

@@ -8,8 +8,9 @@ use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::progress::Progress;
 use url::Url;
 
-use super::http::{self, Client};
-use super::hub::{self, Address, PullRequest, Settings};
+use super::bucket::s3_name;
+use super::http::{self, Client, Settings};
+use super::hub::{self, Address, PullRequest};
 
 /// One for each command, so that its locations share connections and a cache.
 pub struct Locator {
@@ -75,15 +76,4 @@ pub fn without_secrets(location: &Path) -> String {
     }
     let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "https" | "http"));
     url.map_or(text, |url| http::name_of(&url))
-}
-
-/// The address as a report may show it. Some tools take a key and its secret before the bucket.
-pub fn s3_name(address: &str) -> String {
-    let (name, _) = address.split_once('/').unwrap_or((address, ""));
-    format!("s3://{}", if is_bucket(name) { address } else { address.rsplit_once('@').map_or(address, |it| it.1) })
-}
-
-pub fn is_bucket(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
 }

@@ -9,9 +9,9 @@ use samemodel_base::fault::{Code, Fault, Result};
 use ureq::BodyReader;
 use url::Url;
 
+use super::refusal;
 use super::retry::{Backoff, Setback};
 use super::{Client, Reply, WORTH_DRAINING, drain};
-use crate::hub;
 
 const MOST_PARKED: usize = 16;
 /// How many times over a file may be sent by a server that ignores `Range`, beyond the allowance.
@@ -66,7 +66,7 @@ impl HttpFile {
         let len = match reply.status() {
             200 | 206 => extent(&reply).map(|(_, len)| len),
             416 => Some(0),
-            _ => return Err(hub::refusal(&client, &reply, &name)),
+            _ => return Err(refusal(&client, &reply, &name)),
         };
         let file = Self { version: Some(OnceLock::new()), ..Self::pinned(client, name, url, len.unwrap_or(0)) };
         len.ok_or_else(|| file.unusable("does not say how long the file is"))?;
@@ -109,7 +109,7 @@ impl HttpFile {
         let reply = self.client.get(&self.url, Some(range), &self.name)?;
         if !is_content(&reply) {
             // The file was there when it was opened, so its absence must not pass for a fact about the model.
-            let fault = hub::refusal(&self.client, &reply, &self.name);
+            let fault = refusal(&self.client, &reply, &self.name);
             return Err(if fault.code == Code::NotFound { Fault { code: Code::Network, ..fault } } else { fault });
         }
         self.state().shortcut = Some(reply.url.clone());

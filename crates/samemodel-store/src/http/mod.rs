@@ -1,7 +1,9 @@
 //! HTTP: redirects, retries, and where the token may go.
 
 mod download;
+mod refusal;
 mod retry;
+mod settings;
 mod web;
 
 use std::io::{self, Read};
@@ -11,17 +13,20 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use download::HttpFile;
+pub use refusal::refusal;
 use retry::{Backoff, Setback};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 use samemodel_base::progress::Progress;
+pub use settings::Settings;
+#[cfg(feature = "s3")]
+pub use settings::{in_home, path_variable};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
 pub use web::{locate, name_of};
 
-use super::hub::Settings;
 use samemodel_base::bytes::remote::Blocks;
 
 const MOST_REDIRECTS: usize = 20;

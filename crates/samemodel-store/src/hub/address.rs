@@ -5,7 +5,7 @@ use std::fmt;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::Settings;
+use crate::http::Settings;
 
 /// A repository's kind and name, both safe to put into an address or a path.
 #[derive(Clone, Debug, PartialEq, Eq)]

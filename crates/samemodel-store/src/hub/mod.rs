@@ -3,26 +3,20 @@
 mod address;
 mod cache;
 mod pull_request;
-mod refusal;
-mod settings;
 mod snapshot;
 
 use std::sync::Arc;
 
 pub use address::{Address, RepositoryId};
 pub use pull_request::PullRequest;
-pub use refusal::refusal;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-pub use settings::Settings;
-#[cfg(feature = "s3")]
-pub use settings::{in_home, path_variable};
 pub use snapshot::{HubFile, Snapshot};
 use url::Url;
 
-use super::http::Client;
+use super::http::{Client, refusal};
 use samemodel_base::bytes::Place;
 
 pub fn locate(client: &Arc<Client>, address: Address) -> Result<Place> {

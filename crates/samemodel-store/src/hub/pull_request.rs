@@ -8,8 +8,8 @@ use samemodel_base::fault::{Code, Fault, Result};
 use serde::Deserialize;
 use url::Url;
 
-use super::{Repository, RepositoryId, Settings, Snapshot, is_hash, strange_answer};
-use crate::http::Client;
+use super::{Repository, RepositoryId, Snapshot, is_hash, strange_answer};
+use crate::http::{Client, Settings};
 
 pub struct PullRequest {
     /// `open`, `draft`, `closed` or `merged`.

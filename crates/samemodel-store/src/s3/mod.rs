@@ -17,7 +17,7 @@ use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::progress::Progress;
 
-use crate::locator::{is_bucket, s3_name};
+use crate::bucket::{is_bucket, s3_name};
 use samemodel_base::bytes::remote::{Blocks, RemoteFile};
 use samemodel_base::bytes::{Bytes, Folder, Listed, Place, Store};
 

@@ -11,7 +11,7 @@ use samemodel_base::fault::{Code, Fault, Result};
 use url::Url;
 
 use super::profile::Profile;
-use crate::hub::{in_home, path_variable};
+use crate::http::{in_home, path_variable};
 
 const USUAL_ATTEMPTS: usize = 8;
 /// These would have a program run, or another service asked, on the word of a file.

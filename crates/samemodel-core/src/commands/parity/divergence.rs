@@ -14,7 +14,7 @@ use super::outputs;
 use super::trial::{Named, Pending, Trial};
 use crate::judge;
 use crate::report::{Entry, Finding, Report, Status};
-use crate::runtime::{Feed, Program};
+use crate::runners::{Feed, Program};
 
 /// How many elements are sampled to pick the matching reference value, which is then compared in full.
 const PROBES: u64 = 32;

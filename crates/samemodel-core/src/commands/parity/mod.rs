@@ -18,7 +18,7 @@ use super::receipt::{self, Request};
 use crate::options::ParityOptions;
 use crate::package::{Package, Selection};
 use crate::report::{Proof, Report, Verdict};
-use crate::runtime::{self, Program};
+use crate::runners::{self, Program};
 use trial::Trial;
 
 /// Runs an ONNX model and compares its outputs with a recording's or another ONNX model's. Every failure is in the
@@ -40,8 +40,8 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
     receipt::run("parity", Verdict::Identical, shared.gate(), request, |report, evidence| {
         report.proves([Proof::Outputs]);
         let Comparer { locator, meter, .. } = Comparer::new(&shared)?;
-        let runtime = runtime::start(options.engine)?;
-        report.engine = Some(runtime.label().to_owned());
+        let runner = runners::start(options.engine)?;
+        report.engine = Some(runner.label().to_owned());
         let mut open = |role, location: &Path| -> Result<Package> {
             let package = super::open_with(&locator, &options.live, location, &Selection::default(), &meter)?;
             super::introduce(&package, role, location, report);
@@ -52,7 +52,7 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
         let inputs = options.inputs.as_deref().map(|location| open("inputs", location)).transpose()?;
         let model = program(&export)?;
         let reference = source.model.graph.is_some().then(|| program(&source)).transpose()?;
-        let mut trial = Trial::new(runtime, &model, options, &meter);
+        let mut trial = Trial::new(runner, &model, options, &meter);
         match (&reference, &inputs) {
             (None, None) => trial.replay(recording::read(&source, &model, true)?, report),
             (None, Some(_)) => {

@@ -8,7 +8,7 @@ use samemodel_tensor::model::{Item, Tensor};
 
 use crate::package::Package;
 use crate::report::Finding;
-use crate::runtime::{Feed, Program, values};
+use crate::runners::{Feed, Program, values};
 
 const LAYOUT: &str = "Name its tensors input.NAME and output.NAME, or CASE.input.NAME and CASE.output.NAME";
 

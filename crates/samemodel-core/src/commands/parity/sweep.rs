@@ -5,10 +5,10 @@ use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::measure::{Meter, Survey};
 use samemodel_tensor::model::graph::Dim;
 
-use super::trial::{self, Named, Pending, Runner, Trial};
+use super::trial::{self, LoadedModel, Named, Pending, Trial};
 use crate::report::{Finding, Report};
-use crate::runtime::seeded::{self, Axes, Sizes, Unvaried};
-use crate::runtime::{Feed, Program};
+use crate::runners::seeded::{self, Axes, Sizes, Unvaried};
+use crate::runners::{Feed, Program};
 
 /// What one round found: the case that ran, if any, and the attempts before it that did not.
 struct Round {
@@ -19,7 +19,7 @@ struct Round {
     met_nan: bool,
 }
 
-fn search(runner: &mut Runner, programs: [&Program; 2], axes: &Axes, meter: &Meter) -> Result<Vec<Round>> {
+fn search(runner: &mut LoadedModel, programs: [&Program; 2], axes: &Axes, meter: &Meter) -> Result<Vec<Round>> {
     let one_round = |round| {
         let mut found = Round { case: None, failures: Vec::new(), attempts_made: 0, met_nan: false };
         for (number, attempt) in seeded::attempts().enumerate() {

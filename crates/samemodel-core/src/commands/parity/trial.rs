@@ -10,18 +10,18 @@ use super::outputs::{self, Outputs, entry_name};
 use super::recording::{self, Case};
 use super::{ParityOptions, divergence};
 use crate::report::{Finding, Report, Status};
-use crate::runtime::{Failure, Feed, Program, Runtime, Session};
+use crate::runners::{Failure, Feed, Program, Runner, Session};
 
 pub type Named = Vec<(String, Tensor)>;
 
 /// One model, loaded.
-pub struct Runner<'a> {
+pub struct LoadedModel<'a> {
     session: Box<dyn Session + 'a>,
     wanted: Vec<&'a str>,
     meter: &'a Meter,
 }
 
-impl Runner<'_> {
+impl LoadedModel<'_> {
     /// The inner error is the model's own failure on these inputs.
     pub fn run(&mut self, feed: &Feed) -> Result<std::result::Result<Named, String>> {
         self.meter.progress().check_not_cancelled()?;
@@ -42,7 +42,7 @@ pub struct Pending {
 }
 
 pub struct Trial<'a> {
-    runtime: &'a dyn Runtime,
+    runner: &'a dyn Runner,
     pub model: &'a Program,
     pub options: &'a ParityOptions,
     pub meter: &'a Meter,
@@ -50,12 +50,12 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(runtime: &'a dyn Runtime, model: &'a Program, options: &'a ParityOptions, meter: &'a Meter) -> Self {
-        Self { runtime, model, options, meter, cases: Vec::new() }
+    pub fn new(runner: &'a dyn Runner, model: &'a Program, options: &'a ParityOptions, meter: &'a Meter) -> Self {
+        Self { runner, model, options, meter, cases: Vec::new() }
     }
 
-    pub fn load(&self, program: &'a Program, wanted: Vec<&'a str>) -> Result<Runner<'a>> {
-        Ok(Runner { session: self.runtime.load(program, &wanted)?, wanted, meter: self.meter })
+    pub fn load(&self, program: &'a Program, wanted: Vec<&'a str>) -> Result<LoadedModel<'a>> {
+        Ok(LoadedModel { session: self.runner.load(program, &wanted)?, wanted, meter: self.meter })
     }
 
     /// Takes the expected outputs from a recording.

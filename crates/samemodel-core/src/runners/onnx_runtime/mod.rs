@@ -13,7 +13,7 @@ use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::model::Tensor;
 
-use super::{Failure, Feed, INSTALL_ADVICE, Program, Runtime, Session};
+use super::{Failure, Feed, INSTALL_ADVICE, Program, Runner, Session};
 pub use library::prefer_onnx_runtime;
 
 pub struct OnnxRuntime {
@@ -86,7 +86,7 @@ fn version(path: &Path) -> std::result::Result<String, libloading::Error> {
     }
 }
 
-impl Runtime for OnnxRuntime {
+impl Runner for OnnxRuntime {
     fn label(&self) -> &str {
         &self.label
     }

@@ -7,7 +7,7 @@ use samemodel_base::limits;
 use samemodel_tensor::model::graph::Graph;
 use samemodel_tensor::model::{Class, Dtype, Tensor, checked_product};
 
-use crate::runtime::values;
+use crate::runners::values;
 
 /// Integers stay below this when nothing is known of their use. It suits the narrowest dtype.
 const USUAL_BOUND: u64 = 100;

@@ -5,7 +5,7 @@ use ort::value::{DynValue, TensorElementType, ValueType};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::model::{Dtype, Tensor};
 
-use crate::runtime::values;
+use crate::runners::values;
 
 macro_rules! exchange {
     ($($ours:ident $theirs:ident $decode:expr, $encode:expr;)*) => {

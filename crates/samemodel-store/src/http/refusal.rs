@@ -2,7 +2,7 @@
 
 use samemodel_base::fault::{Code, Fault};
 
-use crate::http::{Client, Reply};
+use super::{Client, Reply};
 
 const SIGN_IN: &str = "set HF_TOKEN or run `hf auth login`";
 

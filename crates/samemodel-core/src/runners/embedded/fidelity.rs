@@ -7,7 +7,7 @@ use samemodel_tensor::model::graph::{Attribute, Graph, Node, ValueInfo};
 use samemodel_tensor::model::{Dtype, Tensor, Value};
 
 use super::watch;
-use crate::runtime::values;
+use crate::runners::values;
 
 /// It computes f16 and f64 as f32.
 const FAITHFUL: [Dtype; 6] = [Dtype::F32, Dtype::I64, Dtype::I32, Dtype::I8, Dtype::U8, Dtype::Bool];

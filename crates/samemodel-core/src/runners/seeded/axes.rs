@@ -6,7 +6,7 @@ use samemodel_tensor::model::Dims;
 use samemodel_tensor::model::graph::{Dim, ValueInfo};
 
 use super::{Attempt, ROUNDS};
-use crate::runtime::Program;
+use crate::runners::Program;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {

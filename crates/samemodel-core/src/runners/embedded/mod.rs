@@ -14,7 +14,7 @@ use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::model::graph::ValueInfo;
 use samemodel_tensor::model::{Dtype, Tensor};
 
-use super::{Failure, Feed, INSTALL_ADVICE, Program, Runtime, Session, values};
+use super::{Failure, Feed, INSTALL_ADVICE, Program, Runner, Session, values};
 use watch::Watch;
 
 /// rten's errors have no kinds to tell a model's fault from its own limits. These words are only ever the model's.
@@ -43,7 +43,7 @@ fn contained<T>(work: impl FnOnce() -> T) -> std::result::Result<T, &'static str
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| "it panicked")
 }
 
-impl Runtime for Embedded {
+impl Runner for Embedded {
     fn label(&self) -> &str {
         "rten 0.28.0"
     }

@@ -48,7 +48,7 @@ impl From<Fault> for Failure {
     }
 }
 
-pub trait Runtime {
+pub trait Runner {
     /// The engine's name and version.
     fn label(&self) -> &str;
 
@@ -62,7 +62,7 @@ pub trait Session {
 }
 
 /// Without a choice, ONNX Runtime if it is installed and the embedded engine if not.
-pub fn start(choice: Option<Engine>) -> Result<&'static dyn Runtime> {
+pub fn start(choice: Option<Engine>) -> Result<&'static dyn Runner> {
     if choice == Some(Engine::Embedded) {
         return embedded();
     }
@@ -73,7 +73,7 @@ pub fn start(choice: Option<Engine>) -> Result<&'static dyn Runtime> {
     }
 }
 
-fn embedded() -> Result<&'static dyn Runtime> {
+fn embedded() -> Result<&'static dyn Runner> {
     #[cfg(feature = "embedded")]
     return Ok(&embedded::Embedded);
     #[cfg(not(feature = "embedded"))]
