@@ -10,22 +10,17 @@ use samemodel_base::names;
 use samemodel_tensor::measure::{Meter, Survey};
 use samemodel_tensor::model::{Dtype, Item, Model, Quantization, Value};
 
+use super::onnx;
 use super::slot::Side;
-use super::{onnx, scale_tensors};
+use crate::loaders::quantized;
+pub use crate::loaders::quantized::Decoded;
 use crate::report::{Finding, Verdict};
-
-/// A model whose quantised weights read as floats.
-pub struct Decoded {
-    pub model: Model,
-    /// The scales of activations, which have no stored tensor.
-    pub activation_scales: Vec<Item>,
-}
 
 /// `is_allowed` is `--allow-quantized`.
 pub fn decode(mut models: [&mut Model; 2], is_allowed: bool, meter: &Meter) -> Result<Vec<Finding>> {
     let decoded = |model: &Model| match model.graph {
         Some(_) => onnx::decode_quantized(model, meter),
-        None => Ok(scale_tensors::decode(model)),
+        None => Ok(quantized::decode(model)),
     };
     let found = [decoded(models[Side::Source])?, decoded(models[Side::Export])?];
     let mut findings = Vec::new();
