@@ -5,6 +5,7 @@ mod conversion;
 mod formula;
 mod loading;
 mod peft;
+pub mod quantized;
 mod tables;
 
 use std::sync::Arc;

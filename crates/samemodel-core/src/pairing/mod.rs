@@ -10,7 +10,6 @@ pub mod onnx;
 mod prefixes;
 pub mod quantized;
 pub mod rules;
-mod scale_tensors;
 mod scope;
 mod slot;
 mod spellings;
