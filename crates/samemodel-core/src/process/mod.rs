@@ -1,4 +1,4 @@
-//! Runs a user's command, for `reload` and `resume`. Knows nothing of what the command writes.
+//! Runs other programs, such as a user's command for `reload` and `resume`. Knows nothing of what they write.
 
 mod child;
 mod placeholders;
@@ -7,18 +7,20 @@ mod watch;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::progress::Progress;
 
+pub use child::{Child, wait_for};
 pub use placeholders::CommandLine;
 
 use crate::report::{Finding, Report};
 use watch::Watch;
 
 /// A work folder, in which each run of one command gets a folder of its own.
-pub struct Runner<'a> {
+pub struct Runs<'a> {
     command: CommandLine<'a>,
     timeout: Option<Duration>,
     progress: Progress,
@@ -26,7 +28,7 @@ pub struct Runner<'a> {
     watched: Vec<Watch>,
 }
 
-impl<'a> Runner<'a> {
+impl<'a> Runs<'a> {
     /// The work folder is made inside `parent`, or where the system keeps temporary files.
     pub fn new(
         command: CommandLine<'a>,
@@ -71,10 +73,29 @@ impl<'a> Runner<'a> {
         let out = self.make_folder(name, "out")?;
         let words: Vec<OsString> = self.command.filled(&[values, &[("out", out.as_os_str())]].concat());
         let limit = limit.into_iter().chain(self.timeout).min();
-        let ended = child::run(&words, name, &out.with_file_name("log.txt"), limit, &self.progress);
+        let ended = self.run_to_end(&words, name, &out.with_file_name("log.txt"), limit);
         // Report a modified input first: it may be why the command failed, and the user must know in any case.
         self.watched.iter().try_for_each(|watch| watch.confirm_unchanged(name, &self.progress))?;
         ended.map(|()| out)
+    }
+
+    fn run_to_end(&self, words: &[OsString], name: &str, log: &Path, limit: Option<Duration>) -> Result<()> {
+        let mut child = Child::start(Command::new(&words[0]).args(&words[1..]), log).map_err(|error| {
+            let message = format!(
+                "`{}` cannot be started: {error}. The command runs without a shell, so give the program and each of \
+                 its arguments as separate words after `--`.",
+                words[0].display()
+            );
+            Fault::error(Code::Command, message)
+        })?;
+        let (code, what) = match wait_for(limit, &self.progress, || child.status())? {
+            Some(status) if status.success() => return Ok(()),
+            Some(status) => (Code::CommandFailed, format!("failed ({status})")),
+            None => (Code::Timeout, format!("timed out after {:.1?} and was stopped", limit.unwrap_or_default())),
+        };
+        let end = child.last_lines()?.map(|lines| format!("The end of {}:\n{lines}", log.display()));
+        let end = end.as_deref().unwrap_or("It printed nothing.");
+        Err(Fault::error(code, format!("The command {what} in the {name} run. {end}")))
     }
 
     /// Removes the work folder after a pass, or if nothing ran. Otherwise the report says where it is.

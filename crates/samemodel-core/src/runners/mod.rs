@@ -1,9 +1,10 @@
-//! Running an ONNX model. What comes out is tensors like any others, which go on to pairing.
+//! Running a model: inputs in, named tensors out. A runner knows no verdicts.
 //!
-//! Engines get bytes that the first stage has read, never a path, so a model cannot make them open a file.
+//! ONNX engines get bytes that the first stage has read, never a path, so a model cannot make them open a file.
 
 #[cfg(feature = "embedded")]
 mod embedded;
+mod environment;
 mod onnx_runtime;
 mod program;
 pub mod seeded;

@@ -1,8 +1,9 @@
 //! Where ONNX Runtime's library may be. Only folders are listed: no Python is run, and the model has no say.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+
+use crate::runners::environment::{self, entries, path_in};
 
 /// On Linux the dynamic loader searches for a bare name. Elsewhere it would try the current folder, often the model's.
 const SYSTEM: &[&str] = if cfg!(target_os = "macos") {
@@ -27,22 +28,8 @@ pub fn named() -> Option<PathBuf> {
 
 /// The places to try, best first.
 pub fn candidates() -> impl Iterator<Item = PathBuf> {
-    let user_site = env::home_dir().map(|home| home.join(".local"));
-    let prefixes = [path_in("VIRTUAL_ENV"), prefix_of_python(), path_in("CONDA_PREFIX"), user_site];
-    let prefixes = prefixes.into_iter().flatten().filter(|prefix| prefix.is_absolute());
     let own = OWN_PACKAGE.get().into_iter().flat_map(|package| in_package(package));
-    own.chain(prefixes.flat_map(|prefix| below(&prefix))).chain(SYSTEM.iter().map(PathBuf::from))
-}
-
-fn path_in(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// The environment of the first Python on `PATH`. Links are not followed, since they lead out of a venv.
-fn prefix_of_python() -> Option<PathBuf> {
-    let has_python = |folder: &PathBuf| ["python3", "python", "python.exe"].iter().any(|it| folder.join(it).is_file());
-    let folder = env::split_paths(&env::var_os("PATH")?).find(has_python)?;
-    if folder.ends_with("bin") || folder.ends_with("Scripts") { folder.parent().map(Into::into) } else { Some(folder) }
+    own.chain(environment::prefixes().flat_map(|prefix| below(&prefix))).chain(SYSTEM.iter().map(PathBuf::from))
 }
 
 /// The libraries of the onnxruntime packages in one Python environment.
@@ -54,14 +41,6 @@ fn below(prefix: &Path) -> Vec<PathBuf> {
 
 fn in_package(package: &Path) -> Vec<PathBuf> {
     entries(&package.join("capi"), |name| name.starts_with("libonnxruntime.") || name == "onnxruntime.dll")
-}
-
-fn entries(folder: &Path, is_wanted: fn(&str) -> bool) -> Vec<PathBuf> {
-    let all = folder.read_dir().into_iter().flatten().flatten();
-    let mut paths: Vec<_> =
-        all.filter(|it| it.file_name().to_str().is_some_and(is_wanted)).map(|it| it.path()).collect();
-    paths.sort();
-    paths
 }
 
 #[cfg(test)]
