@@ -19,7 +19,7 @@ use super::CompareOptions;
 use super::receipt::{self, Request};
 use crate::options::ReloadOptions;
 use crate::predictions::Predictions;
-use crate::process::{CommandLine, Runner};
+use crate::process::{CommandLine, Runs};
 use crate::report::{Finding, Proof, Report, Verdict};
 
 use terms::Terms;
@@ -36,7 +36,7 @@ pub fn reload(
     let words: Vec<OsString> = command.iter().map(Into::into).collect();
     let ReloadOptions { rtol, atol, strict, require, .. } = *options;
     let shared = CompareOptions { rtol, atol, strict, require, ..CompareOptions::default() };
-    let mut runner = None;
+    let mut runs = None;
     let request = Request::new(&options.receipt, &options.progress, Ok(json!(options)));
     let mut report = receipt::run("reload", Verdict::Identical, shared.gate(), request, |report, evidence| {
         report.proves([Proof::Outputs]);
@@ -49,15 +49,14 @@ pub fn reload(
         report.inputs.push(expected.describe("source"));
         refuse_given_answers(&words, expect)?;
 
-        let runner =
-            runner.insert(Runner::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)?);
-        runner.watch("expected file", expect)?;
-        runner.watch("model", model)?;
+        let runs = runs.insert(Runs::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)?);
+        runs.watch("expected file", expect)?;
+        runs.watch("model", model)?;
         if options.receipt.is_some() {
             receipt::cover_loaded(model, &options.progress, evidence, report)?;
             evidence.add_files("expected", bytes::locate_local(expect)?);
         }
-        let out = runner.run("reload", &[("model", model.as_os_str())])?;
+        let out = runs.run("reload", &[("model", model.as_os_str())])?;
         expected.file.confirm_unchanged().map_err(|_| rewritten(expect))?;
 
         let saved = saved::find(&out, options.saved.as_deref(), expect, report)?;
@@ -69,8 +68,8 @@ pub fn reload(
         report.findings.extend(terms.selection.unused(terms.id_field));
         files.iter().try_for_each(|file| file.confirm_unchanged())
     });
-    if let Some(runner) = runner {
-        runner.finish(&mut report);
+    if let Some(runs) = runs {
+        runs.finish(&mut report);
     }
     report
 }

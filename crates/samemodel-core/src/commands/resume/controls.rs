@@ -97,7 +97,7 @@ impl Trial<'_> {
         whole: &Checkpoint,
         usual_time: Duration,
     ) -> Result<()> {
-        let empty = self.runner.make_folder("control", "nothing")?;
+        let empty = self.runs.make_folder("control", "nothing")?;
         let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
         // Training from scratch to a late step could take days, whereas a command that ignores its checkpoint takes its
         // usual time.

@@ -16,14 +16,14 @@ use self::assertion::Assertion;
 use self::trial::Trial;
 use super::receipt::{self, Request};
 use crate::options::ResumeOptions;
-use crate::process::{CommandLine, Runner};
+use crate::process::{CommandLine, Runs};
 use crate::report::{Proof, Report, Verdict};
 
 /// Trains with `command` from the checkpoint `from`, once straight through and once with a restart, and compares the
 /// two final checkpoints whole. The command takes the placeholders that docs/resume.md lists.
 pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &ResumeOptions) -> Report {
     let words: Vec<OsString> = command.iter().map(Into::into).collect();
-    let (comparison, mut runner) = (options.comparison(), None);
+    let (comparison, mut runs) = (options.comparison(), None);
     let request = Request::new(&options.receipt, &options.progress, Ok(serde_json::json!(options)));
     let mut report = receipt::run("resume", Verdict::Identical, comparison.gate(), request, |report, evidence| {
         report.proves([Proof::Weights, Proof::TrainingState]);
@@ -33,16 +33,16 @@ pub fn resume(from: impl AsRef<Path>, command: &[impl AsRef<OsStr>], options: &R
         let assertions: Vec<_> = options.assert.iter().map(|text| Assertion::parse(text)).collect::<Result<_>>()?;
         // The command may change its working folder.
         let start = std::path::absolute(&from).map_err(|error| Fault::io("--from", &error))?;
-        let runner = Runner::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)
-            .map(|made| runner.insert(made))?;
-        runner.watch("starting checkpoint", &start)?;
+        let runs = Runs::new(command, options.timeout, options.work_dir.as_deref(), &options.progress)
+            .map(|made| runs.insert(made))?;
+        runs.watch("starting checkpoint", &start)?;
         if options.receipt.is_some() {
             receipt::cover_loaded(&start, &options.progress, evidence, report)?;
         }
-        Trial { runner, options, comparison: &comparison, start: &start, command }.hold(&assertions, report, evidence)
+        Trial { runs, options, comparison: &comparison, start: &start, command }.hold(&assertions, report, evidence)
     });
-    if let Some(runner) = runner {
-        runner.finish(&mut report);
+    if let Some(runs) = runs {
+        runs.finish(&mut report);
     }
     report
 }

@@ -14,13 +14,13 @@ use super::controls::require_one_checkpoint;
 use super::normalise;
 use crate::commands::CompareOptions;
 use crate::commands::comparer::Comparer;
-use crate::process::{CommandLine, Runner};
+use crate::process::{CommandLine, Runs};
 use crate::receipt::Evidence;
 use crate::report::{Entry, Finding, Gate, Report, Verdict};
 use crate::training;
 
 pub struct Trial<'a> {
-    pub runner: &'a Runner<'a>,
+    pub runs: &'a Runs<'a>,
     pub options: &'a ResumeOptions,
     pub comparison: &'a CompareOptions,
     pub start: &'a Path,
@@ -86,7 +86,7 @@ impl Trial<'_> {
             ("stop", stop.as_ref()),
             ("total", total.as_ref()),
         ];
-        let out = self.runner.run_within(limit, run, &values)?;
+        let out = self.runs.run_within(limit, run, &values)?;
         let path = checkpoint::find(&out, self.options.saved.as_deref(), run)?;
         Checkpoint::open(path, from, span.end - span.start, &self.options.progress)
     }
@@ -94,7 +94,7 @@ impl Trial<'_> {
     pub fn compare(&self, source: &Checkpoint, export: &Checkpoint) -> Result<Report> {
         let runs = ["uninterrupted", "interrupted", "resumed", "repeated"];
         let (packages, bookkeeping) =
-            normalise::normalise([source, export], &runs.map(|run| self.runner.folder_name(run)));
+            normalise::normalise([source, export], &runs.map(|run| self.runs.folder_name(run)));
         let mut comparer = Comparer::new(self.comparison)?;
         (comparer.same_loader, comparer.is_training_run) = (true, true);
         let mut report = Report::open("resume");
