@@ -9,7 +9,9 @@ use samemodel_tensor::model::{Dtype, Region, Tensor, squeezed};
 
 use super::directory::{join, split};
 use super::layout::Layout;
-use super::tracer::{Derivation, Tracer};
+use super::tracer::Tracer;
+use crate::mapping::Op;
+use crate::mapping::term::Term;
 use crate::pairing::slot::Role;
 use crate::report::{Finding, Step};
 
@@ -106,15 +108,12 @@ impl Tracer<'_, '_> {
     fn follow_repeat(&mut self, at: usize, stored: &Tensor) -> Result<bool> {
         let [count @ 2..=LARGEST_BATCH, rest @ ..] = stored.shape() else { return Ok(false) };
         for holder in self.open_holders() {
-            let one = self.held(holder).filter(|held| held.shape().split_first() == Some((&1, rest)));
-            let repeated = one.and_then(|one| Tensor::concatenated(&vec![one.clone(); *count as usize], 0));
-            if let Some(tensor) = repeated
-                && self.agrees(tensor.clone(), stored)?
+            let one = self.term(holder).filter(|held| held.shape().split_first() == Some((&1, rest)));
+            let repeated = one.and_then(|one| Term::apply(&Op::Concatenate { axis: 0 }, &vec![one; *count as usize]));
+            if let Some(repeated) = repeated
+                && self.agrees(repeated.tensor.clone(), stored)?
             {
-                self.link_derived(
-                    at,
-                    Derivation { holders: vec![holder], via: vec![Step::Concat], tensor, adjustment: None },
-                );
+                self.link_derived(at, repeated.named(Step::Concat));
                 return Ok(true);
             }
         }
@@ -124,12 +123,12 @@ impl Tracer<'_, '_> {
     /// Links a constant with the tensor that it is a leading slice of, so that the judge can report the crop.
     fn follow_crop(&mut self, at: usize, stored: &Tensor) -> Result<()> {
         for holder in self.open_holders() {
-            let Some(held) = self.held(holder).map(|held| Layout::Kept.apply(held, stored.shape())) else { continue };
+            let Some(held) = self.term(holder).and_then(|it| Layout::Kept.apply(&it, stored.shape())) else { continue };
             let (whole, part) = (held.shape(), stored.shape());
             let is_cut = whole.len() == part.len()
                 && whole.iter().zip(part).all(|(whole, part)| whole >= part)
                 && whole.iter().zip(part).filter(|(whole, part)| whole > part).count() == 1;
-            if is_cut && !squeezed(part).is_empty() && self.agrees(held.window(&Region::whole(part)), stored)? {
+            if is_cut && !squeezed(part).is_empty() && self.agrees(held.tensor.window(&Region::whole(part)), stored)? {
                 let name = self.holder(holder).name;
                 self.matcher.findings.push(Finding::note(
                     Code::Cropped,

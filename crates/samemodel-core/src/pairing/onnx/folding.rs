@@ -10,8 +10,9 @@ use samemodel_tensor::measure::Comparison;
 use samemodel_tensor::model::{Adjustment, BatchNorm, Dtype, Region, Tensor};
 
 use super::directory::{join, split};
-use super::tracer::{Derivation, Tracer};
+use super::tracer::Tracer;
 use super::wiring::InitializerUse;
+use crate::mapping::term::Term;
 use crate::report::{Finding, Step, Verdict};
 
 /// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the most common first.
@@ -161,7 +162,7 @@ impl<'m> Tracer<'_, 'm> {
         let axis = usize::from(usage.reads_outputs_first() == Some(false)).max(channel_axis(usage));
         for epsilon in EPSILONS {
             let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
-            let zeros = Tensor::zeros(stored.dtype, bias.0.shape().into());
+            let zeros = Tensor::zeros(stored.dtype, bias.shape().into());
             if self.is_near(&bias, stored_bias.unwrap_or(&zeros), 0)? && self.is_near(&weight, stored, axis)? {
                 return Ok(Some(epsilon));
             }
@@ -169,7 +170,8 @@ impl<'m> Tracer<'_, 'm> {
         Ok(None)
     }
 
-    fn is_near(&self, (made, adjustment): &(Tensor, Adjustment), stored: &Tensor, channels: usize) -> Result<bool> {
+    fn is_near(&self, term: &Term, stored: &Tensor, channels: usize) -> Result<bool> {
+        let Term { tensor: made, adjustment: Some(adjustment), .. } = term else { return Ok(false) };
         if made.shape() != stored.shape() || stored.dtype.float().is_none() {
             return Ok(false);
         }
@@ -188,9 +190,10 @@ impl<'m> Tracer<'_, 'm> {
     }
 
     /// The folded weight, laid out as the node reads it, and the folded bias.
-    fn folded(&self, fold: &Fold, norm: &Norm) -> Option<[(Tensor, Adjustment); 2]> {
+    fn folded(&self, fold: &Fold, norm: &Norm) -> Option<[Term; 2]> {
         let cast = |tensor: &Tensor| fold.cast.and_then(|dtype| tensor.cast(dtype)).unwrap_or_else(|| tensor.clone());
-        let (usage, weight, vectors) = (self.usage(fold.usage), &cast(self.held(fold.weight)?), &norm.vectors);
+        let cast_term = |term: Term| Term { tensor: cast(&term.tensor), ..term };
+        let (usage, weight, vectors) = (self.usage(fold.usage), cast_term(self.term(fold.weight)?), &norm.vectors);
         let norm = BatchNorm {
             mean: cast(&vectors.mean),
             variance: cast(&vectors.variance),
@@ -198,11 +201,12 @@ impl<'m> Tracer<'_, 'm> {
             shift: vectors.shift.as_ref().map(cast),
             epsilon: fold.epsilon.unwrap_or(EPSILONS[0]),
         };
-        let zeros = Tensor::zeros(weight.dtype, norm.mean.shape().into());
-        let bias = norm.fold_bias(&fold.bias.and_then(|at| self.held(at)).map_or(zeros, cast));
+        let zeros = Tensor::zeros(weight.tensor.dtype, norm.mean.shape().into());
+        let zeros = Term { inputs: Vec::new(), steps: Vec::new(), tensor: zeros, adjustment: None };
+        let bias = fold.bias.and_then(|at| self.term(at)).map_or(zeros, cast_term).folded(&norm, None);
         Some(match usage.reads_outputs_first() {
-            Some(false) if weight.shape().len() == 2 => [norm.fold_weight(&weight.transposed(), 1), bias],
-            _ => [norm.fold_weight(weight, channel_axis(usage)), bias],
+            Some(false) if weight.shape().len() == 2 => [weight.transposed()?.folded(&norm, Some(1)), bias],
+            _ => [weight.folded(&norm, Some(channel_axis(usage))), bias],
         })
     }
 
@@ -213,14 +217,17 @@ impl<'m> Tracer<'_, 'm> {
         let bias_use = self.wiring.beside(fold.usage, 2);
         // A fold that fits without a bias has shown that its bias is zero.
         of_weight.extend(of_bias.iter().filter(|_| bias_use.is_none() && fold.epsilon.is_some()));
-        for (at, holders, (tensor, adjustment)) in [(Some(fold.usage), of_weight, weight), (bias_use, of_bias, bias)] {
+        for (at, inputs, Term { tensor, adjustment, .. }) in
+            [(Some(fold.usage), of_weight, weight), (bias_use, of_bias, bias)]
+        {
             let Some((at, stored)) = at.and_then(|at| Some((at, self.stored(self.usage(at))?))) else { continue };
+            let Some(adjustment) = adjustment else { continue };
             // The fold's own rounding must not excuse a cast that the user did not allow.
             let is_cast = stored.dtype != tensor.dtype;
             let slack = adjustment.slack_in(&tensor, stored.dtype);
             let adjustment = (!is_cast || self.tolerance.allow_rounding).then_some(Adjustment { slack, ..adjustment });
-            let via = adjustment.is_none().then_some(Step::Fold).into_iter().collect();
-            self.link_derived(at, Derivation { holders, via, tensor, adjustment });
+            let steps = adjustment.is_none().then_some(Step::Fold).into_iter().collect();
+            self.link_derived(at, Term { inputs, steps, tensor, adjustment });
         }
     }
 }

@@ -8,7 +8,7 @@ use samemodel_base::fault::{Code, Result};
 
 use super::directory::{join, split};
 use super::layout::Layout;
-use super::tracer::{Derivation, Tracer};
+use super::tracer::Tracer;
 use super::wiring::{InitializerUse, is_made_up};
 use crate::report::{Finding, Step};
 
@@ -80,10 +80,10 @@ impl<'m> Tracer<'_, 'm> {
 
     /// Whether the graph stores `holder` under its name, but `usage` reads other values.
     fn is_miswired(&self, usage: &InitializerUse, holder: usize) -> Result<bool> {
-        let Some((stored, held)) = self.stored(usage).zip(self.held(holder)) else { return Ok(false) };
+        let Some(stored) = self.stored(usage) else { return Ok(false) };
         Ok(self.is_spoken_for(holder)
             && self.namesakes.values().contains(&holder)
-            && !self.agrees(self.layout(usage, holder)?.apply(held, stored.shape()), stored)?)
+            && !self.agrees_as(holder, self.layout(usage, holder)?, stored)?)
     }
 
     /// Records that use number `at` reads `holder`, whatever their values.
@@ -96,11 +96,7 @@ impl<'m> Tracer<'_, 'm> {
         }
         let is_new = !self.linked.contains_key(&(usage.constant, holder));
         let are_both_paired = self.is_spoken_for(holder) && self.matcher.is_linked(self.side, usage.constant);
-        if is_new
-            && are_both_paired
-            && usage.factor().1 == 1.0
-            && self.agrees(layout.apply(held, stored.shape()), stored)?
-        {
+        if is_new && are_both_paired && usage.factor().1 == 1.0 && self.agrees_as(holder, layout, stored)? {
             self.is_traced[at] = true;
             return Ok(());
         }
@@ -131,10 +127,8 @@ impl<'m> Tracer<'_, 'm> {
     pub fn claim_first_equal(&mut self, at: usize, holders: &[usize]) -> Result<bool> {
         let usage = self.usage(at);
         for &holder in holders.iter().filter(|&&holder| self.fits(usage, holder)).collect_vec() {
-            let Some((stored, held)) = self.stored(usage).zip(self.held(holder)) else { continue };
-            if self.agrees(Layout::Kept.apply(held, stored.shape()), stored)?
-                || self.agrees(held.transposed(), stored)?
-            {
+            let Some(stored) = self.stored(usage) else { continue };
+            if self.agrees_as(holder, Layout::Kept, stored)? || self.agrees_as(holder, Layout::Transposed, stored)? {
                 return self.claim(at, holder).map(|()| true);
             }
         }
@@ -166,7 +160,7 @@ impl<'m> Tracer<'_, 'm> {
                 continue;
             }
             let whole = self.directory.find(module, &format!("in_proj_{key}")).next();
-            let Some((holder, held)) = whole.and_then(|it| Some((it, self.held(it)?))) else { continue };
+            let Some((holder, held)) = whole.and_then(|it| Some((it, self.term(it)?))) else { continue };
             let is_turned = |at: usize| self.usage(at).reads_outputs_first() == Some(false);
             let rows = |at: usize| {
                 let shape = self.stored(self.usage(at))?.shape();
@@ -179,14 +173,12 @@ impl<'m> Tracer<'_, 'm> {
             }
             let (mut start, is_split) = (0, parts.len() > 1);
             for (at, rows, is_turned) in parts {
-                let part = held.slice(0, start, rows);
-                let via =
-                    is_split.then_some(Step::Split).into_iter().chain(is_turned.then_some(Step::Transpose)).collect();
-                let tensor = if is_turned { part.transposed() } else { part };
+                let part = held.slice(0, start, rows).and_then(|it| if is_turned { it.transposed() } else { Some(it) });
+                let Some(part) = part.map(|it| if is_split { it.named(Step::Split) } else { it }) else { continue };
                 let pair = (self.usage(at).constant, holder);
                 // Equal parts may be merged into one constant, and each of them must be compared.
                 self.linked.remove(&pair);
-                self.link_derived(at, Derivation { holders: vec![holder], via, tensor, adjustment: None });
+                self.link_derived(at, part);
                 start += rows;
             }
         }

@@ -7,6 +7,7 @@ use samemodel_tensor::model::{Dims, Tensor, squeezed};
 use super::directory::{ancestors, join, split};
 use super::tracer::Tracer;
 use super::wiring::InitializerUse;
+use crate::mapping::term::Term;
 use crate::pairing::slot::Slot;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,13 +17,13 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// `tensor` in this layout, with the axes of length one that `shape` has, even if it is cut from that.
-    pub fn apply(self, tensor: &Tensor, shape: &[u64]) -> Tensor {
-        let tensor = if self == Self::Transposed { tensor.transposed() } else { tensor.clone() };
-        let mut lengths = squeezed(tensor.shape()).into_iter();
+    /// `term` in this layout, with the axes of length one that `shape` has, even if it is cut from that.
+    pub fn apply(self, term: &Term, shape: &[u64]) -> Option<Term> {
+        let term = if self == Self::Transposed { term.transposed()? } else { term.clone() };
+        let mut lengths = squeezed(term.shape()).into_iter();
         let like: Dims =
             shape.iter().map(|&length| if length == 1 { 1 } else { lengths.next().unwrap_or(1) }).collect();
-        tensor.with_unit_axes(&like).unwrap_or(tensor)
+        Some(term.reshaped(&like).unwrap_or(term))
     }
 }
 
@@ -82,7 +83,9 @@ impl Tracer<'_, '_> {
         }
         let keeps_its_name = self.same_name_slot(usage) == Some(holder);
         Ok(when(if held.shape()[0] == held.shape()[1] {
-            !keeps_its_name && !self.agrees(held.clone(), stored)? && self.agrees(held.transposed(), stored)?
+            !keeps_its_name
+                && !self.agrees_as(holder, Layout::Kept, stored)?
+                && self.agrees_as(holder, Layout::Transposed, stored)?
         } else {
             let may_turn = !keeps_its_name || reads == Some(false) && self.holder(holder).name.ends_with("weight");
             may_turn && stored.shape().iter().eq(held.shape().iter().rev())

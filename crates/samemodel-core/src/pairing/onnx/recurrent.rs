@@ -3,12 +3,13 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 use samemodel_base::fault::Result;
-use samemodel_tensor::model::Tensor;
 use samemodel_tensor::model::graph::Attribute;
 
 use super::directory::{join, split};
-use super::tracer::{Derivation, Tracer};
+use super::tracer::Tracer;
 use super::wiring::InitializerUse;
+use crate::mapping::Op;
+use crate::mapping::term::Term;
 use crate::report::Step;
 
 /// For each gate of the operator, its index in PyTorch's order.
@@ -56,7 +57,7 @@ impl Tracer<'_, '_> {
             let Some(layer) = layer else { continue };
             for at in (1..=3).filter_map(|input| self.wiring.beside(at, input)) {
                 let Some(made) = self.repacked(self.usage(at), layer, &places) else { continue };
-                let (holder, node) = (made.holders[0], usage.node);
+                let (holder, node) = (made.inputs[0], usage.node);
                 self.link_derived(at, made);
                 if node.is("GRU") && !matches!(node.attribute("linear_before_reset"), Some(Attribute::Int(1))) {
                     let reason = format!("{node} lacks linear_before_reset = 1, so it is not PyTorch's GRU");
@@ -72,22 +73,19 @@ impl Tracer<'_, '_> {
         usage: &InitializerUse,
         (module, layer): (&str, usize),
         places: &HashMap<&str, usize>,
-    ) -> Option<Derivation> {
-        let (gates, mut holders, mut directions) = (gates(usage)?, Vec::new(), Vec::new());
+    ) -> Option<Term> {
+        let (gates, mut directions) = (gates(usage)?, Vec::new());
         let count = *self.stored(usage)?.shape().first()?;
         for direction in ["", "_reverse"].into_iter().take(count as usize) {
             let mut parts = Vec::new();
             for parameter in PARAMETERS[usage.input - 1] {
-                let holder = *places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?;
-                let held = self.held(holder)?;
+                let held = self.term(*places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?)?;
                 let rows = held.shape().first().filter(|&rows| rows % gates.len() as u64 == 0)? / gates.len() as u64;
-                parts.extend(gates.iter().map(|gate| held.slice(0, gate * rows, rows)));
-                holders.push(holder);
+                parts.extend(gates.iter().filter_map(|gate| held.slice(0, gate * rows, rows)));
             }
-            let joined = Tensor::concatenated(&parts, 0)?;
-            directions.push(joined.with_unit_axes(&[&[1], joined.shape()].concat())?);
+            directions.push(Term::apply(&Op::Concatenate { axis: 0 }, &parts)?);
         }
-        let via = [Step::Permute].into_iter().chain((holders.len() > 1).then_some(Step::Concat)).collect();
-        Some(Derivation { holders, via, tensor: Tensor::concatenated(&directions, 0)?, adjustment: None })
+        let stacked = Term::apply(&Op::Stack { axis: 0 }, &directions)?.named(Step::Permute);
+        Some(if stacked.inputs.len() > 1 { stacked.named(Step::Concat) } else { stacked })
     }
 }

@@ -6,12 +6,13 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_tensor::measure::{Claim, Meter, Tolerance};
-use samemodel_tensor::model::{Adjustment, Tensor, Value};
+use samemodel_tensor::model::{Tensor, Value};
 use smallvec::smallvec;
 
 use super::directory::{Directory, split};
 use super::layout::{Conventions, Layout};
 use super::wiring::{InitializerUse, Wiring};
+use crate::mapping::term::Term;
 use crate::pairing::matcher::{Link, Matcher};
 use crate::pairing::slot::{Expected, Side, Slot};
 use crate::report::Step;
@@ -35,14 +36,6 @@ pub struct Tracer<'a, 'm> {
     pub linked: HashMap<(usize, usize), usize>,
     /// The square holders whose layout was decided only by their values.
     pub turned_by_value: Vec<&'m str>,
-}
-
-/// A constant's value, worked out from one or more holders.
-pub struct Derivation {
-    pub holders: Vec<usize>,
-    pub via: Vec<Step>,
-    pub tensor: Tensor,
-    pub adjustment: Option<Adjustment>,
 }
 
 impl<'a, 'm> Tracer<'a, 'm> {
@@ -108,6 +101,10 @@ impl<'a, 'm> Tracer<'a, 'm> {
         self.holder(holder).item.tensor().filter(|tensor| tensor.is_readable())
     }
 
+    pub fn term(&self, holder: usize) -> Option<Term> {
+        Term::of(holder, self.holder(holder).item)
+    }
+
     pub fn is_spoken_for(&self, holder: usize) -> bool {
         self.matcher.is_linked(self.side.other(), holder)
     }
@@ -130,34 +127,40 @@ impl<'a, 'm> Tracer<'a, 'm> {
         Ok(self.meter.prove(&[Claim::agrees(source, export, self.tolerance.or_a_cast())])? == [true])
     }
 
+    /// Whether `holder`, in `layout`, has the values of the `stored` constant.
+    pub fn agrees_as(&self, holder: usize, layout: Layout, stored: &Tensor) -> Result<bool> {
+        let made = self.term(holder).and_then(|term| layout.apply(&term, stored.shape()));
+        made.map_or(Ok(false), |made| self.agrees(made.tensor, stored))
+    }
+
     /// Records that use number `at` reads `holder` in `layout`.
     pub fn link(&mut self, at: usize, holder: usize, layout: Layout) {
         let usage = self.usage(at);
         let (constant, held) = (self.constant(usage.constant), self.holder(holder));
         let [source, export] = self.side.first_then_other(constant, held);
-        let Some((tensor, wanted)) = source.item.tensor().zip(export.item.tensor()) else { return };
-        let arrange = |tensor: &Tensor| layout.apply(tensor, wanted.shape());
-        let is_as_stored = layout == Layout::Kept && arrange(tensor).shape() == tensor.shape();
-        let expected = if is_as_stored {
-            Expected::AsStored(source.item)
-        } else {
-            let adjustment = source.item.adjustment.as_deref().map(|it| Adjustment {
-                step: it.step,
-                slack: arrange(&it.slack),
-                original: arrange(&it.original),
-            });
-            Expected::Arranged(Box::new((Value::Tensor(arrange(tensor)), adjustment)))
+        let term = Term::of(holder, source.item).zip(export.item.tensor());
+        let Some(Term { steps, tensor, adjustment, .. }) = term.and_then(|(it, to)| layout.apply(&it, to.shape()))
+        else {
+            return;
         };
-        let via = (layout == Layout::Transposed).then_some(Step::Transpose).into_iter().collect();
-        self.put(at, &[holder], via, Ok(expected));
+        let expected = match source.item.tensor() {
+            Some(stored) if layout == Layout::Kept && stored.shape() == tensor.shape() => {
+                Expected::AsStored(source.item)
+            }
+            _ => Expected::Arranged(Box::new((Value::Tensor(tensor), adjustment))),
+        };
+        self.put(at, &[holder], steps, Ok(expected));
     }
 
-    pub fn link_derived(&mut self, at: usize, Derivation { holders, via, tensor, adjustment }: Derivation) {
+    /// Records that use number `at` reads `term`, whose inputs are holders.
+    pub fn link_derived(&mut self, at: usize, Term { inputs, steps, tensor, adjustment }: Term) {
         let made = || Box::new((Value::Tensor(tensor.clone()), adjustment.clone()));
         match self.side {
-            Side::Export => self.put(at, &holders, via, Ok(Expected::Arranged(made()))),
+            Side::Export => self.put(at, &inputs, steps, Ok(Expected::Arranged(made()))),
             Side::Source => {
-                holders.iter().for_each(|&holder| self.put(at, &[holder], via.clone(), Ok(Expected::Reversed(made()))));
+                inputs
+                    .iter()
+                    .for_each(|&holder| self.put(at, &[holder], steps.clone(), Ok(Expected::Reversed(made()))));
             }
         }
     }
