@@ -1,6 +1,7 @@
 //! The operations that turn the tensors of one layout into those of another. Rules and loaders both use them.
 
 mod arrangement;
+pub mod term;
 
 use std::hash::{Hash, Hasher};
 
