@@ -11,39 +11,28 @@ pub mod onnx;
 pub mod pickle;
 mod pt2;
 pub mod receipt;
+mod registry;
 pub mod safetensors;
 pub mod sentencepiece;
+mod shards;
 mod sniff;
 pub mod torch;
 mod zip;
 
 use foldhash::{HashSet, HashSetExt};
 use samemodel_base::bytes::{Bytes, Folder};
-use samemodel_base::fault::Result;
+use samemodel_base::fault::{Code, Result};
 use samemodel_base::limits;
 use samemodel_tensor::model::{Model, Tensor, Value};
 
 pub use onnx::whole_byte_dtype as onnx_dtype;
+use registry::{ArchiveFormat, Format};
+pub use registry::{Family, FolderFormat, MayVary, Role};
+pub use shards::{in_order, without_shard_number};
+use shards::{lost_rank, open_ranks};
 pub use sniff::{Signature, sniff};
 
-/// What one file holds.
-struct Format {
-    signature: Signature,
-    /// From the first bytes of a file.
-    recognises: fn(&[u8]) -> bool,
-    /// The folder is where the file's side files are.
-    read: fn(&Bytes, Option<&Folder>) -> Result<Parsed>,
-}
-
-/// safetensors is first, because the length of its header can begin with the bytes of any other signature.
-const FORMATS: [Format; 6] = [safetensors::FORMAT, ZIP, npy::FORMAT, torch::PICKLE, gguf::FORMAT, onnx::FORMAT];
-
-const ZIP: Format = Format {
-    signature: Signature::Zip,
-    recognises: |head| matches!(head, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]),
-    read: |file, _| read_zip(file),
-};
-
+/// What one file, or one checkpoint of many, holds.
 pub struct Parsed {
     pub format: &'static str,
     pub model: Model,
@@ -51,11 +40,13 @@ pub struct Parsed {
     pub records: Vec<Bytes>,
     /// Other files that hold its values.
     pub side_files: Vec<Bytes>,
+    /// What the user should know of how it was read.
+    pub notes: Vec<(Code, String)>,
 }
 
 impl Parsed {
     fn new(format: &'static str, model: Model) -> Self {
-        Self { format, model, records: Vec::new(), side_files: Vec::new() }
+        Self { format, model, records: Vec::new(), side_files: Vec::new(), notes: Vec::new() }
     }
 
     /// The steps that every format ends with. `own_bytes` are those stored outside the side files.
@@ -77,7 +68,7 @@ pub fn read(file: &Bytes) -> Result<Parsed> {
 /// As `read`, for a file that may name side files in its `folder`.
 pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     let signature = sniff(file)?;
-    let format = FORMATS.iter().find(|format| format.signature == signature);
+    let format = Format::all().find(|format| format.signature == signature);
     let parsed = (format.ok_or_else(|| signature.refusal(file.name()))?.read)(file, folder)?;
     parsed.finished(file.name(), file.len())
 }
@@ -90,20 +81,6 @@ pub fn normalise(model: &mut Model) {
         }
     }
     make_names_unique(model);
-}
-
-fn read_zip(file: &Bytes) -> Result<Parsed> {
-    let archive = zip::Archive::open(file)?;
-    let parsed = if pt2::recognises(&archive) {
-        Parsed::new("pt2", pt2::read(&archive)?)
-    } else if torch::recognises(&archive) {
-        torch::read_archive(&archive)?
-    } else if npy::recognises(&archive) {
-        Parsed::new("npz", npy::read_archive(&archive)?)
-    } else {
-        return Err(Signature::Zip.refusal(file.name()));
-    };
-    Ok(Parsed { records: archive.into_checksummed_records(), ..parsed })
 }
 
 /// `{"a.b": x, "a": {"b": y}}` gives one path twice, and neither value may be lost.

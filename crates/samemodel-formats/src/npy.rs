@@ -6,13 +6,16 @@ use samemodel_base::limits;
 use samemodel_tensor::model::{Dims, Dtype, Item, Model, Plain, Storage, Tensor, Value, View, row_major_strides};
 
 use super::zip::Archive;
-use crate::{Format, Parsed, Signature};
+use crate::{ArchiveFormat, Format, Parsed, Signature};
 
 pub(crate) const FORMAT: Format = Format {
     signature: Signature::Npy,
     recognises: |head| head.starts_with(b"\x93NUMPY"),
     read: |file, _| Ok(Parsed::new("npy", read_array(file)?)),
 };
+
+pub(crate) const ARCHIVE: ArchiveFormat =
+    ArchiveFormat { recognises, read: |archive| Ok(Parsed::new("npz", read_archive(archive)?)) };
 
 #[derive(Clone, Copy)]
 pub struct ElementType {
@@ -53,11 +56,11 @@ impl ElementType {
     }
 }
 
-pub fn recognises(archive: &Archive) -> bool {
+fn recognises(archive: &Archive) -> bool {
     archive.records().next().is_some() && archive.records().all(|(path, _)| path.ends_with(".npy"))
 }
 
-pub fn read_archive(archive: &Archive) -> Result<Model> {
+fn read_archive(archive: &Archive) -> Result<Model> {
     let mut text_bytes = 0;
     let item = |(path, record): (&str, &Bytes)| {
         let name = path.strip_suffix(".npy").unwrap_or(path);
@@ -69,7 +72,7 @@ pub fn read_archive(archive: &Archive) -> Result<Model> {
 }
 
 /// The one array of a .npy file has no name.
-pub fn read_array(file: &Bytes) -> Result<Model> {
+fn read_array(file: &Bytes) -> Result<Model> {
     Ok(Model::of(vec![Item::new(String::new(), read_value("the array", file)?)]))
 }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::zip::Archive;
 use super::{json, torch};
+use crate::{ArchiveFormat, Parsed};
 
 #[derive(Deserialize)]
 struct Payload {
@@ -28,11 +29,14 @@ struct Dim {
     as_int: u64,
 }
 
-pub fn recognises(archive: &Archive) -> bool {
+pub(crate) const FORMAT: ArchiveFormat =
+    ArchiveFormat { recognises, read: |archive| Ok(Parsed::new("pt2", read(archive)?)) };
+
+fn recognises(archive: &Archive) -> bool {
     archive.get(&["archive_format"]).is_some()
 }
 
-pub fn read(archive: &Archive) -> Result<Model> {
+fn read(archive: &Archive) -> Result<Model> {
     let mut parts = Vec::new();
     for (path, record) in archive.records() {
         let Some((_, file)) = path.split_once("/data/") else { continue };

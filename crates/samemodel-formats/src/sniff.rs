@@ -4,7 +4,7 @@ use samemodel_base::bytes::Bytes;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 
-use crate::FORMATS;
+use crate::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signature {
@@ -25,7 +25,7 @@ pub enum Signature {
 
 pub fn sniff(file: &Bytes) -> Result<Signature> {
     let head = file.read_vec(0, file.len().min(512), limits::HEADER_BYTES)?;
-    if let Some(format) = FORMATS.iter().find(|format| (format.recognises)(&head)) {
+    if let Some(format) = Format::all().find(|format| (format.recognises)(&head)) {
         return Ok(format.signature);
     }
     let text = encoding_rs::UTF_8.decode(&head).0.trim_start().to_ascii_lowercase();
@@ -51,7 +51,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
 
 impl Signature {
     pub fn is_model(self) -> bool {
-        FORMATS.iter().any(|format| format.signature == self)
+        Format::all().any(|format| format.signature == self)
     }
 
     /// Why a file with this signature was not read as a model.

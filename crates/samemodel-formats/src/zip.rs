@@ -11,6 +11,19 @@ use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 use samemodel_tensor::model::scratch;
 
+use crate::{ArchiveFormat, Format, Parsed, Signature};
+
+pub(crate) const FORMAT: Format = Format {
+    signature: Signature::Zip,
+    recognises: |head| matches!(head, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]),
+    read: |file, _| {
+        let archive = Archive::open(file)?;
+        let format = ArchiveFormat::all().find(|format| (format.recognises)(&archive));
+        let parsed = (format.ok_or_else(|| Signature::Zip.refusal(file.name()))?.read)(&archive)?;
+        Ok(Parsed { records: archive.into_checksummed_records(), ..parsed })
+    },
+};
+
 const LOCAL_HEADER_BYTES: usize = 30;
 /// A generous guess at a local header with its name and padding.
 const USUAL_HEADER_BYTES: u64 = 512;

@@ -7,11 +7,10 @@ use samemodel_base::bytes::{Bytes, Folder, Listed, Slice};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::{glob, limits};
 use samemodel_formats as formats;
-use samemodel_formats::{Parsed, Signature, json, json_state};
+use samemodel_formats::{FolderFormat, Parsed, Signature, json, json_state};
 use samemodel_tensor::measure::Meter;
 use samemodel_tensor::model::{Item, Model, Plain, Tensor, Value};
 
-use super::distributed::Role;
 use super::{Family, Layout, Package, WeightSet, in_order, layout};
 use crate::{settings, training};
 
@@ -156,7 +155,7 @@ impl Walk {
         if let Some(set) = sets.iter().find(|set| set.family == Family::Distributed)
             && set.is_model(folder)?
         {
-            names.retain(|name| Role::of(name).is_none());
+            names.retain(|name| FolderFormat::of(name).is_none());
             self.whole.absorb(&prefix, Package::of_component(folder, std::slice::from_ref(set), meter)?);
         }
 

@@ -1,27 +1,14 @@
 //! Groups a folder's files into weight sets by their names.
 
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use samemodel_base::bytes::Folder;
 use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::names;
 use samemodel_formats as formats;
-use samemodel_formats::Signature;
+pub use samemodel_formats::{Family, without_shard_number};
+use samemodel_formats::{FolderFormat, Role, Signature};
 
-use super::distributed::Role;
 use crate::loaders::Loader;
-
-/// In the order in which loaders prefer them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Family {
-    /// All the files of a `torch.distributed.checkpoint`, as one set.
-    Distributed,
-    Safetensors,
-    Torch,
-    Numpy,
-    /// Read only from a folder that holds nothing else.
-    Onnx,
-    /// Read only from a folder that holds nothing else.
-    Gguf,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Form {
@@ -63,7 +50,10 @@ impl WeightSet {
     /// The weight sets among `names`, in a loader's order of preference.
     pub fn among<'a>(names: impl Iterator<Item = &'a str>, wanted_variant: Option<&str>) -> Vec<Self> {
         let mut sets: Vec<Self> = Vec::new();
-        let (of_ranks, names): (Vec<_>, Vec<_>) = names.partition(|name| Role::of(name).is_some());
+        let (of_ranks, names): (Vec<_>, Vec<_>) = names.partition_map(|name| match FolderFormat::of(name) {
+            Some((format, role)) => Either::Left((format.name, role, name)),
+            None => Either::Right(name),
+        });
         for mut found in names.into_iter().filter_map(|name| Self::of_file(name, wanted_variant)) {
             let is_same = |set: &&mut Self| {
                 matches!(found.form, Form::Shards(_)) && set.form == found.form && set.is_kin_of(&found)
@@ -73,16 +63,15 @@ impl WeightSet {
                 None => sets.push(found),
             }
         }
-        // Other programs write a `.metadata` too.
-        if of_ranks.len() > usize::from(of_ranks == [".metadata"] && !sets.iter().all(Self::is_training_state)) {
-            let files = of_ranks.into_iter().sorted_by_cached_key(|name| Role::of(name)).map(str::to_owned).collect();
-            sets.push(Self {
-                stem: String::new(),
-                variant: None,
-                family: Family::Distributed,
-                form: Form::Single,
-                files,
-            });
+        let has_weights = !sets.iter().all(Self::is_training_state);
+        for mut files in names::group_by(of_ranks, |&(format, ..)| format) {
+            // Other programs write a `.metadata` too.
+            if !(has_weights && matches!(files[..], [(_, Role::Entry, _)])) {
+                files.sort_by_key(|&(_, role, _)| role);
+                let files = files.into_iter().map(|(.., name)| name.to_owned()).collect();
+                let (stem, family) = (String::new(), Family::Distributed);
+                sets.push(Self { stem, variant: None, family, form: Form::Single, files });
+            }
         }
         sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.is_adapter(), set.family, set.form));
         sets
@@ -148,9 +137,15 @@ impl WeightSet {
 
     /// Other programs use `.bin` and `.metadata` too. A failed download still counts, so that it is reported.
     pub fn is_model(&self, folder: &Folder) -> Result<bool> {
-        let signature = formats::sniff(&folder.open(&self.files[0])?)?;
-        Ok(!self.files[0].ends_with(".bin") && self.files != [".metadata"]
-            || !matches!(signature, Signature::Unknown | Signature::Foreign(_) | Signature::Json))
+        let first = &self.files[0];
+        match FolderFormat::of(first) {
+            Some((format, Role::Entry)) if self.files.len() == 1 => (format.is_entry)(&folder.open(first)?, folder),
+            None if first.ends_with(".bin") => {
+                let signature = formats::sniff(&folder.open(first)?)?;
+                Ok(!matches!(signature, Signature::Unknown | Signature::Foreign(_) | Signature::Json))
+            }
+            _ => Ok(true),
+        }
     }
 
     /// Optimum writes a variant as `model_fp16.onnx`.
@@ -210,20 +205,9 @@ impl WeightSet {
     }
 }
 
+/// ONNX and GGUF files are sought only where a folder has no other weights.
 fn family_of(extension: &str) -> Option<Family> {
-    match extension.to_ascii_lowercase().as_str() {
-        "safetensors" | "sft" => Some(Family::Safetensors),
-        "bin" | "pt" | "pth" | "ckpt" | "pkl" | "pt2" => Some(Family::Torch),
-        "npz" | "npy" => Some(Family::Numpy),
-        _ => None,
-    }
-}
-
-/// `model-00001-of-00003` gives `model` and 3.
-pub fn without_shard_number(part: &str) -> Option<(&str, u32)> {
-    let (front, count) = part.rsplit_once("-of-")?;
-    let (rest, number) = front.rsplit_once('-')?;
-    number.parse::<u32>().ok().and(count.parse().ok()).map(|count| (rest, count))
+    Family::of_extension(extension).filter(|family| !matches!(family, Family::Onnx | Family::Gguf))
 }
 
 pub fn stem_of_path(path: &str) -> &str {

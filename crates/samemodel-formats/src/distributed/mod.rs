@@ -2,6 +2,7 @@
 
 mod chunk;
 mod coverage;
+mod folder;
 mod metadata;
 mod ranks;
 mod replicas;
@@ -18,11 +19,9 @@ use samemodel_base::bytes::Bytes;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::names;
 use samemodel_tensor::model::{Dims, Dtype, Item, Model, Region, Tensor, Value};
-pub use self_described::read as read_self_described;
 
-use super::Parsed;
-
-const FORMAT: &str = "torch-distributed";
+use super::{MayVary, Parsed};
+pub(crate) use folder::FORMAT;
 
 /// What one metadata file says.
 pub struct Table {
@@ -78,9 +77,7 @@ enum Encoding {
 }
 
 /// One model from the table of all ranks, or from a table of each. `files` are those that the tables name.
-///
-/// `may_vary` says which tensors a rank may keep to itself under a name that the others use too.
-pub fn join(folder: &str, tables: &[Table], files: Vec<(&str, Bytes)>, may_vary: fn(&Item) -> bool) -> Result<Parsed> {
+pub fn join(folder: &str, tables: &[Table], files: Vec<(&str, Bytes)>, may_vary: MayVary) -> Result<Parsed> {
     let ranks = Ranks::open(tables, &files)?;
     let entries = tables.iter().enumerate().flat_map(|(rank, table)| table.entries.iter().map(move |it| (rank, it)));
     let copies = names::group_by(entries, |&(_, entry)| &entry.name);
@@ -89,7 +86,7 @@ pub fn join(folder: &str, tables: &[Table], files: Vec<(&str, Bytes)>, may_vary:
         true => values::read(copies, &ranks, &budget),
         false => Ok((tensor_items(folder, copies, &ranks, may_vary)?, Vec::new())),
     };
-    let mut parsed = Parsed::new(FORMAT, Model { hides_ties: true, ..Model::default() });
+    let mut parsed = Parsed::new(FORMAT.name, Model { hides_ties: true, ..Model::default() });
     for read in copies.par_iter().map(read).collect::<Vec<_>>() {
         let (items, records) = read?;
         parsed.model.items.extend(items);
@@ -114,12 +111,7 @@ fn of_rank(item: Item, rank: usize) -> Item {
     Item { name: format!("{}#{rank}", item.name), ..item }
 }
 
-fn tensor_items(
-    folder: &str,
-    copies: &[(usize, &Entry)],
-    ranks: &Ranks,
-    may_vary: fn(&Item) -> bool,
-) -> Result<Vec<Item>> {
+fn tensor_items(folder: &str, copies: &[(usize, &Entry)], ranks: &Ranks, may_vary: MayVary) -> Result<Vec<Item>> {
     let entry = copies[0].1;
     let (mut pieces, mut forms) = (Vec::new(), Vec::new());
     for (_, Entry { name, content, .. }) in copies {

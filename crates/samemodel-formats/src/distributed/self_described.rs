@@ -23,7 +23,7 @@ pub fn read(folder: &str, files: Vec<Bytes>) -> Result<Parsed> {
     let item = |pieces: Vec<&Piece>| Ok(Item::new(pieces[0].0.clone(), Value::Tensor(join(folder, &pieces)?)));
     let by_name = names::group_by(pieces.iter().flatten(), |&(name, ..)| name);
     let model = Model { hides_ties: true, ..Model::of(by_name.into_iter().map(item).collect::<Result<_>>()?) };
-    Parsed { side_files: files, ..Parsed::new(FORMAT, model) }.finished(folder, 0)
+    Parsed { side_files: files, ..Parsed::new(FORMAT.name, model) }.finished(folder, 0)
 }
 
 fn pieces_of(file: &Bytes) -> Result<Vec<Piece>> {

@@ -14,7 +14,7 @@ use samemodel_tensor::model::{Model, Tensor};
 
 use super::zip::Archive;
 use super::{Parsed, pickle};
-use crate::{Format, Signature};
+use crate::{ArchiveFormat, Format, Signature};
 use storage::Storages;
 pub use storage::dtype_named;
 
@@ -29,7 +29,9 @@ pub(crate) const PICKLE: Format = Format {
     read: |file, _| read_pickle(file),
 };
 
-pub fn recognises(archive: &Archive) -> bool {
+pub(crate) const ARCHIVE: ArchiveFormat = ArchiveFormat { recognises, read: read_archive };
+
+fn recognises(archive: &Archive) -> bool {
     ["data.pkl", "version", ".data/version", "byteorder"].iter().any(|record| archive.get(&[record]).is_some())
 }
 
