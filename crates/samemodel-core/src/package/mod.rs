@@ -11,11 +11,10 @@ mod splits;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
-use rayon::prelude::*;
 use samemodel_base::bytes::{Bytes, Folder, Place};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_formats as formats;
-use samemodel_formats::{Parsed, Signature, gguf};
+use samemodel_formats::{Parsed, Signature, gguf, in_order};
 use samemodel_tensor::measure::{Claim, Meter, Tolerance};
 use samemodel_tensor::model::{HeadTie, Item, Model, Value};
 
@@ -261,7 +260,7 @@ impl Package {
     fn join(files: Vec<Bytes>, parsed: Vec<Parsed>, meter: &Meter) -> Result<Self> {
         let (mut package, mut starts) = (Self::default(), Vec::new());
         let is_alone = files.len() == 1;
-        for (file, Parsed { format, mut model, records, side_files }) in files.into_iter().zip(parsed) {
+        for (file, Parsed { format, mut model, records, side_files, .. }) in files.into_iter().zip(parsed) {
             if let [item] = &mut model.items[..]
                 && item.name.is_empty()
             {
@@ -335,11 +334,6 @@ fn hold_one_value(one: &Item, other: &Item, meter: &Meter) -> Result<bool> {
         (Value::Plain(one), Value::Plain(other)) => one == other,
         _ => false,
     })
-}
-
-/// Runs in parallel, but returns the first error in input order, so that reports are deterministic.
-fn in_order<T: Sync, U: Send>(inputs: &[T], work: impl Fn(&T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
-    inputs.par_iter().map(work).collect::<Vec<_>>().into_iter().collect()
 }
 
 /// Loaders tell a file's format by its name, and expect an index to have `metadata`.

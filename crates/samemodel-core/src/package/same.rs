@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_formats::{FolderFormat, Role};
 
 use super::Package;
-use super::distributed::Role;
 
 impl Package {
     /// Two folders may link to one file, as in the Hub's cache, and still differ in their settings.
@@ -27,8 +27,9 @@ impl Package {
         }
         // An export that is saved into its checkpoint's folder is read in place of the ranks' files.
         let layouts = [self, other].into_iter().filter_map(|package| package.layout.as_ref());
-        let advice = match layouts.flat_map(|layout| layout.unread(false)).find(|file| Role::of(file).is_some()) {
-            Some(file) if Role::of(&file) == Some(Role::Metadata) => {
+        let advice = match layouts.flat_map(|layout| layout.unread(false)).find(|file| FolderFormat::of(file).is_some())
+        {
+            Some(file) if matches!(FolderFormat::of(&file), Some((_, Role::Entry))) => {
                 format!("To compare the ranks' files, give the path of {file}")
             }
             Some(_) => "To compare the ranks' files, give a folder that holds only them".to_owned(),
