@@ -1,13 +1,20 @@
-//! The operations that turn the tensors of one layout into those of another. Rules and loaders both use them.
+//! The operations that turn the tensors of one layout into those of another. Rules, transformers' conversions
+//! and GGUF architectures all use them.
 
 mod arrangement;
 pub mod term;
+mod pattern;
+mod pieces;
+mod values;
 
 use std::hash::{Hash, Hasher};
 
 pub use arrangement::Arrangement;
 use itertools::Itertools;
-use samemodel_tensor::model::{Dims, Tensor};
+pub use pattern::Pattern;
+pub use pieces::stacked;
+use pieces::{concatenated, deinterleaved, grouped, position, reshaped, split, ungrouped, unstacked};
+use samemodel_tensor::model::{FloatFormat, Tensor, squeezed};
 use serde::{Deserialize, Serialize};
 
 use crate::report::Step;
@@ -18,9 +25,15 @@ pub type Lists = Vec<Vec<Tensor>>;
 /// Why an operation cannot be applied to the tensors.
 pub type Misfit = String;
 
-/// A constant that a rule states.
+/// A constant that an operation adds or multiplies by.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Constant(f64);
+
+impl From<f64> for Constant {
+    fn from(value: f64) -> Self {
+        Self(value)
+    }
+}
 
 impl Eq for Constant {}
 
@@ -66,6 +79,20 @@ pub enum Op {
         #[serde(skip)]
         only: Option<Vec<bool>>,
     },
+    /// The tensor is `groups` runs, each with a slice of every part in the proportions of `sizes`. Each part becomes
+    /// one run.
+    #[serde(skip)]
+    Regroup {
+        axis: i64,
+        groups: u64,
+        sizes: Vec<u64>,
+    },
+    /// Each list goes through its own operations, which leave it one list.
+    #[serde(skip)]
+    Each(Vec<Vec<Op>>),
+    /// Removes the axes of length one.
+    #[serde(skip)]
+    Squeeze,
     /// As in PyTorch, like the next variant.
     Permute(Vec<i64>),
     Reshape(Vec<i64>),
@@ -73,23 +100,38 @@ pub enum Op {
     SwapHalves(i64),
     Scale(Constant),
     Offset(Constant),
+    /// -exp(x).
+    #[serde(skip)]
+    NegatedExp,
 }
 
 impl Op {
+    /// Interleaves the two halves of each head's rows.
+    pub fn interleave(heads: u64) -> Self {
+        Self::Deinterleave { axis: 0, groups: heads, inverse: true, only: None }
+    }
+
+    /// The steps that a report names for it.
+    pub fn steps(&self, is_reverted: bool) -> Vec<Step> {
+        match self {
+            Self::Each(lists) => lists.iter().flatten().flat_map(|op| op.steps(is_reverted)).collect(),
+            _ => vec![self.step(is_reverted)],
+        }
+    }
+
     pub fn step(&self, is_reverted: bool) -> Step {
         match (self, is_reverted) {
             (Self::Stack { .. } | Self::Concatenate { .. }, false) | (Self::Split { .. }, true) => Step::Concat,
             (Self::Stack { .. } | Self::Concatenate { .. } | Self::Split { .. }, _) => Step::Split,
             (Self::Transpose { .. } | Self::Permute(_), _) => Step::Transpose,
-            (Self::Deinterleave { .. } | Self::SwapHalves(_), _) => Step::Permute,
-            (Self::Reshape(_), _) => Step::Reshape,
+            (Self::Deinterleave { .. } | Self::SwapHalves(_) | Self::Regroup { .. } | Self::Each(_), _) => {
+                Step::Permute
+            }
+            (Self::Reshape(_) | Self::Squeeze, _) => Step::Reshape,
             (Self::Scale(_), _) => Step::Scale,
             (Self::Offset(_), _) => Step::Offset,
+            (Self::NegatedExp, _) => Step::Exp,
         }
-    }
-
-    pub fn changes_values(&self) -> bool {
-        matches!(self, Self::Scale(_) | Self::Offset(_))
     }
 
     fn apply(&self, lists: &Lists) -> Result<Lists, Misfit> {
@@ -110,6 +152,15 @@ impl Op {
                 Some(only) if only.get(at) == Some(&false) => Ok(tensor.clone()),
                 _ => deinterleaved(tensor, *axis, *groups, *inverse),
             }),
+            Self::Regroup { axis, groups, sizes } => {
+                each(lists, |_, tensor| concatenated(&ungrouped(tensor, *axis, *groups, sizes)?, *axis))
+            }
+            Self::Each(all) => {
+                let made = all.iter().zip(lists).map(|(ops, list)| Ok(apply(ops, vec![list.clone()])?.concat()));
+                made.collect()
+            }
+            Self::Squeeze => each(lists, |_, tensor| in_shape(tensor, &squeezed(tensor.shape()))),
+            Self::NegatedExp => each(lists, |_, tensor| Ok(self.computed(tensor, false, FloatFormat::F32).0)),
             Self::Permute(axes) => each(lists, |_, tensor| {
                 let order: Vec<_> = axes.iter().map(|&axis| position(axis, tensor)).try_collect()?;
                 let is_whole = order.len() == tensor.shape().len() && order.iter().all_unique();
@@ -141,7 +192,27 @@ impl Op {
             }
             Self::Split { axis, .. } => Self::Concatenate { axis: *axis }.apply(lists),
             Self::Transpose { .. } | Self::SwapHalves(_) => self.apply(lists),
-            Self::Permute(_) | Self::Reshape(_) | Self::Scale(_) | Self::Offset(_) => Err("it cannot be undone".into()),
+            Self::Regroup { axis, groups, sizes } => {
+                each(lists, |_, tensor| grouped(&split(tensor, *axis, sizes)?, *axis, *groups))
+            }
+            Self::Each(all) => (all.iter().zip(lists).zip(like))
+                .map(|((ops, list), like)| Ok(revert(ops, vec![list.clone()], &vec![like.clone()])?.concat()))
+                .collect(),
+            Self::Permute(axes) => {
+                let back = (0..axes.len() as i64).sorted_by_key(|&at| axes[at as usize].rem_euclid(axes.len() as i64));
+                Self::Permute(back.collect()).apply(lists)
+            }
+            // Any other shape would be reshaped too, and so pass for the right one.
+            Self::Reshape(_) | Self::Squeeze => {
+                let made = self.apply(like)?;
+                each(lists, |at, tensor| match made[at][0].shape() {
+                    shape if shape == tensor.shape() => in_shape(tensor, like[at][0].shape()),
+                    shape => Err(format!("{:?} is not {shape:?}", tensor.shape())),
+                })
+            }
+            Self::Scale(_) | Self::Offset(_) | Self::NegatedExp => {
+                each(lists, |_, tensor| Ok(self.computed(tensor, true, FloatFormat::F32).0))
+            }
             Self::Deinterleave { axis, groups, inverse, only } => {
                 Self::Deinterleave { axis: *axis, groups: *groups, inverse: !inverse, only: only.clone() }.apply(lists)
             }
@@ -163,68 +234,10 @@ fn each(lists: &Lists, change: impl Fn(usize, &Tensor) -> Result<Tensor, Misfit>
     lists.iter().enumerate().map(|(at, list)| list.iter().map(|tensor| change(at, tensor)).collect()).collect()
 }
 
-fn position(axis: i64, tensor: &Tensor) -> Result<usize, Misfit> {
-    position_among(axis, tensor.shape().len())
-}
-
-fn position_among(axis: i64, rank: usize) -> Result<usize, Misfit> {
-    let position = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis });
-    position.ok().filter(|&position| position < rank).ok_or_else(|| format!("it has no axis {axis}"))
-}
-
-fn concatenated(parts: &[Tensor], axis: i64) -> Result<Tensor, Misfit> {
-    let axis = position(axis, parts.first().ok_or("there is nothing to join")?)?;
-    Tensor::concatenated(parts, axis).ok_or_else(|| {
-        let parts = parts.iter().map(|part| format!("{} {:?}", part.dtype, part.shape())).dedup().take(4).join(", ");
-        format!("{parts} cannot be joined along axis {axis}")
-    })
-}
-
-fn split(whole: &Tensor, axis: i64, sizes: &[u64]) -> Result<Vec<Tensor>, Misfit> {
-    let axis = position(axis, whole)?;
-    let (length, total) = (whole.shape()[axis], sizes.iter().fold(0u64, |sum, &size| sum.saturating_add(size)));
-    let Some(unit) = length.checked_div(total).filter(|unit| unit * total == length) else {
-        return Err(format!("parts of {sizes:?} along axis {axis} do not make up {:?}", whole.shape()));
-    };
-    let starts = sizes.iter().scan(0, |next, &size| Some(std::mem::replace(next, *next + size)));
-    Ok(starts.zip(sizes).map(|(start, size)| whole.slice(axis, start * unit, size * unit)).collect())
+fn in_shape(tensor: &Tensor, shape: &[u64]) -> Result<Tensor, Misfit> {
+    tensor.reshaped(shape).ok_or_else(|| format!("{:?} cannot be reshaped to {shape:?}", tensor.shape()))
 }
 
 fn no_floats() -> Misfit {
     "it holds no floats".into()
-}
-
-/// A size of -1 is inferred, as in PyTorch.
-fn reshaped(tensor: &Tensor, shape: &[i64]) -> Result<Tensor, Misfit> {
-    let known =
-        shape.iter().filter(|&&size| size != -1).fold(1u64, |product, &size| product.saturating_mul(size as u64));
-    let size = |&size: &i64| if size == -1 { tensor.elements() / known.max(1) } else { size as u64 };
-    let reshaped = tensor.reshaped(&shape.iter().map(size).collect_vec());
-    reshaped.ok_or_else(|| format!("{:?} cannot be reshaped to {shape:?}", tensor.shape()))
-}
-
-pub fn stacked(parts: &[Tensor], axis: i64) -> Result<Tensor, Misfit> {
-    let widened = |part: &Tensor| {
-        let mut shape = Dims::from_slice(part.shape());
-        shape.insert(position_among(axis, shape.len() + 1)?, 1);
-        part.with_unit_axes(&shape).ok_or_else(|| Misfit::from("a part cannot be read"))
-    };
-    concatenated(&parts.iter().map(widened).collect::<Result<Vec<_>, _>>()?, axis)
-}
-
-fn unstacked(whole: &Tensor, axis: i64, count: usize) -> Result<Vec<Tensor>, Misfit> {
-    let (axis, mut shape) = (position(axis, whole)?, Dims::from_slice(whole.shape()));
-    let misfit = || format!("{:?} does not hold {count} parts along axis {axis}", whole.shape());
-    if shape.remove(axis) != count as u64 {
-        return Err(misfit());
-    }
-    (0..count as u64).map(|at| whole.slice(axis, at, 1).with_unit_axes(&shape).ok_or_else(misfit)).collect()
-}
-
-fn deinterleaved(tensor: &Tensor, axis: i64, groups: u64, inverse: bool) -> Result<Tensor, Misfit> {
-    let mut order = (0..tensor.shape().len()).collect_vec();
-    order.swap(0, position(axis, tensor)?);
-    let rows = tensor.permuted(&order);
-    let rows = if inverse { rows.interleaved(groups) } else { rows.deinterleaved(groups) };
-    Ok(rows.ok_or_else(|| format!("{:?} does not make {groups} groups of pairs", tensor.shape()))?.permuted(&order))
 }

@@ -1,6 +1,5 @@
 //! GGUF: typed metadata, a table of tensors, then their data, each padded to one alignment.
 
-mod architecture;
 mod header;
 
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use samemodel_base::bytes::Bytes;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::model::{BlockType, Dtype, Item, Model, Storage, Tensor, Value, View, row_major_strides};
 
-pub use self::architecture::{Architecture, Change, EMBEDDING, HEAD, TABLE};
 use self::header::{Described, Header};
 use crate::{Format, Parsed, Signature};
 

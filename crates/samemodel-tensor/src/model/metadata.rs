@@ -14,10 +14,11 @@ pub struct Metadata {
 }
 
 /// The settings of a Hugging Face model that determine its tensors' layout in GGUF.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct GgufLayoutSettings {
-    pub heads: Option<u64>,
-    pub key_heads: Option<u64>,
+    pub model_type: Option<String>,
+    /// Its numbers, under GGUF's keys.
+    pub sizes: BTreeMap<String, f64>,
     /// How many rows of the embedding its tokenizer uses. Computed only where rows have been dropped.
     pub tokens: Option<u64>,
     /// It has a head, and declares that it is not tied to the embedding.

@@ -1,74 +1,30 @@
-//! Converts tensors between the Hugging Face and GGUF layouts.
+//! The operations that make some GGUF tensors of some Hugging Face ones.
 
 use itertools::Itertools;
-use samemodel_tensor::model::{FloatFormat, Tensor};
+use samemodel_tensor::model::Tensor;
 
-use crate::mapping::{self, Arrangement};
-use crate::report::Step;
-
-/// The error says why the shapes do not allow the conversion.
-pub type Made<T> = Result<T, String>;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Move {
-    Keep,
-    Interleave { heads: u64 },
-    Deinterleave { heads: u64 },
-    Transpose,
-    Add(f64),
-}
-
-impl Move {
-    pub fn inverse(self) -> Self {
-        match self {
-            Self::Interleave { heads } => Self::Deinterleave { heads },
-            Self::Deinterleave { heads } => Self::Interleave { heads },
-            Self::Add(constant) => Self::Add(-constant),
-            Self::Keep | Self::Transpose => self,
-        }
-    }
-
-    pub fn step(self) -> Option<Step> {
-        match self {
-            Self::Keep => None,
-            Self::Interleave { .. } | Self::Deinterleave { .. } => Some(Step::Permute),
-            Self::Transpose => Some(Step::Transpose),
-            Self::Add(_) => Some(Step::Offset),
-        }
-    }
-
-    fn apply(self, tensor: &Tensor) -> Made<Tensor> {
-        let misfit = |heads| match heads {
-            0 => "neither config.json nor attention.head_count gives the number of heads".to_owned(),
-            _ => format!("the rows of {:?} are not {heads} heads of two halves", tensor.shape()),
-        };
-        match self {
-            Self::Keep => Ok(tensor.clone()),
-            Self::Interleave { heads } => tensor.interleaved(heads).ok_or_else(|| misfit(heads)),
-            Self::Deinterleave { heads } => tensor.deinterleaved(heads).ok_or_else(|| misfit(heads)),
-            Self::Transpose => Ok(tensor.transposed()),
-            Self::Add(constant) => Ok(tensor.plus(constant, FloatFormat::F32).0),
-        }
-    }
-}
+use crate::mapping::{self, Lists, Misfit, Op};
 
 /// The Hugging Face tensors behind one GGUF name.
 #[derive(Clone)]
 pub struct Member {
     pub name: String,
     pub slots: Vec<usize>,
-    /// They are experts, stacked along a new first axis.
+    /// They are experts, stacked along a new first axis before `ops`.
     pub is_stack: bool,
-    pub change: Move,
+    /// These only move elements.
+    pub ops: Vec<Op>,
 }
 
-/// Several members make one fused GGUF tensor, or one member makes several.
+/// Several members make one fused GGUF tensor, or one member makes one or several.
 #[derive(Clone)]
 pub struct Layout {
     pub members: Vec<Member>,
+    /// What joins the members, or cuts the only one.
+    pub fusion: Vec<Op>,
+    /// What is done to each value.
+    pub change: Option<Op>,
     pub gguf_slots: Vec<usize>,
-    /// The axis of the fusion.
-    pub axis: i64,
 }
 
 impl Layout {
@@ -76,41 +32,33 @@ impl Layout {
         self.members.iter().flat_map(|member| member.slots.iter().copied())
     }
 
-    /// `tensors` correspond to `slots()`, and `shapes` are those of the GGUF tensors.
-    pub fn to_gguf(&self, tensors: &[Tensor], shapes: &[&[u64]]) -> Made<Vec<Tensor>> {
-        let made = self.fuse_or_part(&self.members_of(tensors)?, shapes)?;
-        Ok(made.iter().zip(shapes).map(|(tensor, shape)| in_rank_of(tensor, shape)).collect())
-    }
-
-    /// Converts the GGUF `tensors` to the expected values of `slots()`, whose actual tensors are `likes`.
-    pub fn to_hugging_face(&self, tensors: &[Tensor], likes: &[Tensor]) -> Made<Vec<Tensor>> {
-        let wanted = self.members_of(likes)?;
-        let wholes = self.fuse_or_part(tensors, &wanted.iter().map(Tensor::shape).collect_vec())?;
-        let mut made = Vec::new();
-        for ((member, whole), wanted) in self.members.iter().zip(wholes).zip(&wanted) {
-            let whole = member.change.inverse().apply(&in_rank_of(&whole, wanted.shape()))?;
-            match whole.shape() {
-                _ if !member.is_stack => made.push(whole),
-                [experts, each @ ..] if *experts == member.slots.len() as u64 => {
-                    made.extend((0..*experts).filter_map(|expert| whole.slice(0, expert, 1).with_unit_axes(each)));
-                }
-                shape => return Err(format!("{shape:?} is no stack of {} experts", member.slots.len())),
-            }
-        }
-        Ok(made)
-    }
-
-    fn members_of(&self, mut tensors: &[Tensor]) -> Made<Vec<Tensor>> {
-        let make = |member: &Member| {
-            let own = tensors.split_off(..member.slots.len()).unwrap_or_default();
-            member.change.apply(&if member.is_stack { mapping::stacked(own, 0)? } else { own[0].clone() })
+    /// All but `change`.
+    pub fn ops(&self) -> Vec<Op> {
+        let of_member = |member: &Member| {
+            member.is_stack.then_some(Op::Stack { axis: 0 }).into_iter().chain(member.ops.clone()).collect()
         };
-        self.members.iter().map(make).collect()
+        [Op::Each(self.members.iter().map(of_member).collect())].into_iter().chain(self.fusion.clone()).collect()
     }
 
-    fn fuse_or_part(&self, tensors: &[Tensor], shapes: &[&[u64]]) -> Made<Vec<Tensor>> {
-        Arrangement::along(self.axis).apply(&tensors.iter().collect_vec(), shapes)
+    /// Arranges `tensors`, which correspond to `slots()`, as the tensors `gguf` are.
+    pub fn to_gguf(&self, tensors: &[Tensor], gguf: &[Tensor]) -> Result<Vec<Tensor>, Misfit> {
+        Ok(in_ranks_of(&mapping::apply(&self.ops(), self.in_lists(tensors))?.concat(), gguf))
     }
+
+    /// Arranges the tensors `gguf` as `like`, which correspond to `slots()`.
+    pub fn to_hugging_face(&self, gguf: &[Tensor], like: &[Tensor]) -> Result<Vec<Tensor>, Misfit> {
+        let (ops, like) = (self.ops(), self.in_lists(like));
+        let stored = in_ranks_of(gguf, &mapping::apply(&ops, like.clone())?.concat());
+        Ok(mapping::revert(&ops, stored.into_iter().map(|tensor| vec![tensor]).collect(), &like)?.concat())
+    }
+
+    fn in_lists(&self, mut tensors: &[Tensor]) -> Lists {
+        self.members.iter().map(|member| tensors.split_off(..member.slots.len()).unwrap_or_default().to_vec()).collect()
+    }
+}
+
+fn in_ranks_of(tensors: &[Tensor], like: &[Tensor]) -> Vec<Tensor> {
+    tensors.iter().zip(like).map(|(tensor, like)| in_rank_of(tensor, like.shape())).collect_vec()
 }
 
 /// ggml does not tell `[1, n]` from `[n]`, and its tools write either.

@@ -2,34 +2,33 @@
 
 use itertools::Itertools;
 use samemodel_base::fault::Code;
-use samemodel_formats::gguf::{EMBEDDING, HEAD};
 use samemodel_tensor::model::{Adjustment, Datum, Dtype, FloatFormat, Item, Tensor, Value};
 
-use super::layout::{Layout, Made, Move};
-use super::{Conversion, common_mistakes};
+use super::Conversion;
+use super::layout::Layout;
+use crate::loaders::llama_cpp::{EMBEDDING, HEAD};
+use crate::mapping::Misfit;
 use crate::pairing::matcher::{Link, Matcher};
 use crate::pairing::slot::{Converted, Expected, Mistake, Side};
 use crate::report::{Finding, Step};
 
 impl Conversion<'_> {
-    pub(super) fn link(&self, layout: &Layout, is_tie: bool, matcher: &mut Matcher) {
+    /// `unsized_by` says why the layout's operations could not be worked out.
+    pub(super) fn link(&self, layout: &Layout, unsized_by: Option<Misfit>, is_tie: bool, matcher: &mut Matcher) {
         let [sources, exports] = self.gguf.first_then_other(layout.gguf_slots.clone(), layout.slots().collect());
         let items = |side: Side, slots: &[usize]| slots.iter().map(|&at| matcher.slots[side][at].item).collect_vec();
         let (from, to) = (items(Side::Source, &sources), items(Side::Export, &exports));
-        let mut made = self.convert(layout, &from, &to);
+        let mut made = match unsized_by {
+            Some(why) => Ok(to.iter().map(|_| plain(Tensor::unread(why.as_str()))).collect()),
+            None => self.convert(layout, &from, &to),
+        };
 
-        let is_stack = layout.members.iter().any(|member| member.is_stack);
         let is_trimmed = made.as_mut().is_ok_and(|made| self.trim(&mut made[0], to[0], &mut matcher.findings));
-        let steps = [
-            (Step::Rename, true),
-            (Step::Tie, is_tie),
-            (Step::Concat, sources.len() > 1 || is_stack && self.gguf == Side::Export),
-            (Step::Split, exports.len() > 1 || is_trimmed),
-        ];
-        let changes = layout.members.iter().filter_map(|member| member.change.step());
-        // The judge adds an adjustment's step itself.
+        let steps = [(Step::Rename, true), (Step::Tie, is_tie), (Step::Split, is_trimmed)];
         let via = steps.into_iter().filter_map(|(step, is_taken)| is_taken.then_some(step));
-        let via = via.chain(changes.filter(|step| *step != Step::Offset)).sorted().dedup().collect_vec();
+        // The judge adds the step of `layout.change` itself.
+        let moves = layout.ops().into_iter().flat_map(|op| op.steps(self.gguf == Side::Source));
+        let via = via.chain(moves).sorted().dedup().collect_vec();
         let expected = match made {
             Ok(made) => made.into_iter().map(|it| Ok(Expected::Converted(Box::new(it)))).collect_vec(),
             Err(why) => exports.iter().map(|_| Err(format!("the {} layout does not fit: {why}", self.name))).collect(),
@@ -40,10 +39,9 @@ impl Conversion<'_> {
     }
 
     /// What each of `to` should be.
-    fn convert(&self, layout: &Layout, from: &[&Item], to: &[&Item]) -> Made<Vec<Converted>> {
+    fn convert(&self, layout: &Layout, from: &[&Item], to: &[&Item]) -> Result<Vec<Converted>, Misfit> {
         let [sources, exports] =
             [from, to].map(|items| items.iter().filter_map(|item| item.tensor().cloned()).collect_vec());
-        let plain = |tensor| Converted { value: Value::Tensor(tensor), adjustment: None, mistakes: Vec::new() };
         // The judge reports these as unread.
         if let Some(unread) = sources.iter().chain(&exports).find(|tensor| !tensor.is_readable()) {
             let expected = sources.iter().find(|tensor| !tensor.is_readable()).unwrap_or(if exports.len() == 1 {
@@ -53,28 +51,34 @@ impl Conversion<'_> {
             });
             return Ok(exports.iter().map(|_| plain(expected.clone())).collect());
         }
-        let make = |layout: &Layout, sources: &[Tensor]| match self.gguf {
-            Side::Export => layout.to_gguf(sources, &exports.iter().map(Tensor::shape).collect_vec()),
-            Side::Source => layout.to_hugging_face(sources, &exports),
+        let is_reverted = self.gguf == Side::Source;
+        let arrange = |layout: &Layout, sources: &[Tensor]| match is_reverted {
+            false => layout.to_gguf(sources, &exports),
+            true => layout.to_hugging_face(sources, &exports),
         };
-        let mut made = make(layout, &sources)?.into_iter().map(plain).collect_vec();
+        // llama.cpp's converter widens every dtype but f16 before it computes.
+        let is_f16 = [&exports[0], &sources[0]][self.gguf].dtype == Dtype::F16;
+        let precision = if is_f16 { FloatFormat::F16 } else { FloatFormat::F32 };
+        let make = |layout: &Layout| {
+            let arranged = arrange(layout, &sources)?;
+            Ok::<(Vec<_>, Vec<_>), Misfit>(match &layout.change {
+                Some(change) => arranged.iter().map(|it| change.computed(it, is_reverted, precision)).unzip(),
+                None => (arranged, Vec::new()),
+            })
+        };
+        let (made, mut adjustments) = make(layout)?;
+        let mut made = made.into_iter().map(plain).collect_vec();
 
-        let adjustments = if let Move::Add(constant) = layout.members[0].change {
-            // llama.cpp's converter widens every dtype but f16 before it adds.
-            let is_f16 = [&exports[0], &sources[0]][self.gguf].dtype == Dtype::F16;
-            let constant = [-constant, constant][self.gguf];
-            let adjustment = sources[0].plus(constant, if is_f16 { FloatFormat::F16 } else { FloatFormat::F32 }).1;
-            vec![Adjustment { slack: super::layout::in_rank_of(&adjustment.slack, exports[0].shape()), ..adjustment }]
-        } else if let Some(step) = from.iter().find_map(|item| Some(item.adjustment.as_ref()?.step)) {
+        if adjustments.is_empty()
+            && let Some(step) = from.iter().find_map(|item| Some(item.adjustment.as_ref()?.step))
+        {
             let of_each = from.iter().zip(&sources).map(|(item, tensor)| {
                 item.adjustment.as_deref().cloned().unwrap_or_else(|| Adjustment::none(step, tensor))
             });
             let (slacks, originals): (Vec<_>, Vec<_>) = of_each.map(|it| (it.slack, it.original)).unzip();
-            let both = make(layout, &slacks)?.into_iter().zip(make(layout, &originals)?);
-            both.map(|(slack, original)| Adjustment { step, slack, original }).collect()
-        } else {
-            Vec::new()
-        };
+            let both = arrange(layout, &slacks)?.into_iter().zip(arrange(layout, &originals)?);
+            adjustments.extend(both.map(|(slack, original)| Adjustment { step, slack, original }));
+        }
         for ((made, mut adjustment), export) in made.iter_mut().zip(adjustments).zip(&exports) {
             if let Some(tensor) = made.value.tensor().filter(|_| self.allows_cast) {
                 adjustment.slack = adjustment.slack_in(tensor, export.dtype);
@@ -82,8 +86,8 @@ impl Conversion<'_> {
             made.adjustment = Some(adjustment);
         }
 
-        for (mistaken, cause, remark) in common_mistakes::of(layout, self.name, self.heads, self.gguf) {
-            for (made, tensor) in made.iter_mut().zip(make(&mistaken, &sources).unwrap_or_default()) {
+        for (mistaken, cause, remark) in self.common_mistakes(layout) {
+            for (made, tensor) in made.iter_mut().zip(make(&mistaken).unwrap_or_default().0) {
                 made.mistakes.push(Mistake { tensor, cause, remark: remark.clone() });
             }
         }
@@ -114,4 +118,8 @@ impl Conversion<'_> {
         }
         true
     }
+}
+
+fn plain(tensor: Tensor) -> Converted {
+    Converted { value: Value::Tensor(tensor), adjustment: None, mistakes: Vec::new() }
 }

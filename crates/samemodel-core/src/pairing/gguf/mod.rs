@@ -12,15 +12,16 @@ use std::collections::BTreeMap;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use samemodel_base::fault::Code;
-use samemodel_base::{glob, names};
-use samemodel_formats::gguf::{Architecture, Change, EMBEDDING, HEAD, TABLE};
-use samemodel_tensor::model::{Adjustment, Datum, GgufLayoutSettings, Item, Metadata, Model, Value};
+use samemodel_base::names;
+use samemodel_tensor::model::{Adjustment, GgufLayoutSettings, Item, Metadata, Model, Value};
 
-use self::layout::{Layout, Member, Move};
-use self::places::Holders;
+use self::layout::{Layout, Member};
+use self::places::{Holders, Places};
 use super::Policy;
 use super::matcher::Matcher;
 use super::slot::{Expected, Side};
+use crate::loaders::llama_cpp::{self, Architecture, EMBEDDING, HEAD, steps};
+use crate::mapping::{Misfit, Op, Pattern};
 use crate::report::{Finding, Step};
 
 pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
@@ -34,46 +35,31 @@ pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
     if gguf == Side::Source {
         borrow_slack(matcher);
     }
-    let Some(architecture) = Architecture::of(metadata) else {
+    let gguf_layout = other.gguf_layout.clone().unwrap_or_default();
+    let Some(architecture) = Architecture::of(metadata, gguf_layout.model_type.as_deref()) else {
         if matcher.unlinked(gguf).any(|(_, slot)| !slot.ignored) {
             matcher.findings.push(unknown_architecture(metadata));
         }
         return;
     };
-    let stated = |key: &str| metadata.get(&format!("{name}.attention.{key}")).and_then(Datum::count);
-    let gguf_layout = other.gguf_layout.unwrap_or_default();
-    let queries = gguf_layout.heads.or(stated("head_count"));
-    let heads = Heads { queries, keys: gguf_layout.key_heads.or(stated("head_count_kv")).or(queries) };
+    let sizes = llama_cpp::sizes(metadata).into_iter().chain(gguf_layout.sizes.clone()).collect();
     let allows_cast = policy.tolerance.allow_rounding;
-    let conversion = Conversion { name, architecture, metadata, gguf_layout, heads, gguf, allows_cast };
+    let conversion = Conversion { name, architecture, metadata, gguf_layout, sizes, gguf, allows_cast };
     conversion.link_all(other, matcher);
     conversion.explain_the_rest(matcher);
 }
 
-#[derive(Clone, Copy)]
-struct Heads {
-    queries: Option<u64>,
-    keys: Option<u64>,
-}
-
-impl Heads {
-    /// The head count of the GGUF tensor `name`, if RoPE applies to it.
-    fn of(self, name: &str) -> Option<u64> {
-        match name.rsplit('.').nth(1)? {
-            "attn_q" => self.queries,
-            "attn_k" => self.keys,
-            _ => None,
-        }
-    }
-}
+/// The GGUF model's tensors by name, each with its slot.
+type Stored<'m> = HashMap<&'m str, (usize, &'m Item)>;
 
 struct Conversion<'a> {
     /// The architecture's name.
     name: &'a str,
-    architecture: &'static Architecture,
+    architecture: Architecture,
     metadata: &'a Metadata,
     gguf_layout: GgufLayoutSettings,
-    heads: Heads,
+    /// The numbers under GGUF's keys: those of the config, or else of the metadata.
+    sizes: BTreeMap<String, f64>,
     /// The side that the GGUF model is on.
     gguf: Side,
     allows_cast: bool,
@@ -82,12 +68,12 @@ struct Conversion<'a> {
 impl Conversion<'_> {
     fn link_all(&self, other: &Model, matcher: &mut Matcher) {
         let side = self.gguf.other();
-        let mut places = places::of(self.architecture, side, matcher);
+        let mut places = places::of(&self.architecture, side, matcher);
         // llama.cpp cannot find a tensor that kept its Hugging Face name.
         let placed: HashSet<usize> = places.values().flat_map(Holders::values).copied().collect();
         matcher.unlink(|link| placed.contains(&link.place(side)));
         let stored = matcher.free(self.gguf).filter(|(_, slot)| slot.item.tensor().is_some());
-        let stored: HashMap<&str, usize> = stored.map(|(at, slot)| (slot.name, at)).collect();
+        let stored: Stored = stored.map(|(at, slot)| (slot.name, (at, slot.item))).collect();
 
         if side == Side::Source
             && stored.contains_key(HEAD)
@@ -96,7 +82,7 @@ impl Conversion<'_> {
             let message = format!("The export has no {EMBEDDING}, and llama.cpp never takes {HEAD} in its place.");
             matcher.findings.push(Finding::different(Code::Missing, message));
         }
-        let has_head = self.architecture.modules().values().any(|module| HEAD.strip_suffix(".weight") == Some(module));
+        let has_head = self.architecture.names.values().any(|module| HEAD.strip_suffix(".weight") == Some(module));
         let is_held = places.contains_key(HEAD) || matcher.slots[self.gguf].iter().any(|it| it.name == HEAD);
         if self.gguf_layout.is_untied && has_head && !is_held {
             let message = format!(
@@ -121,54 +107,85 @@ impl Conversion<'_> {
             }
         }
         for name in places.keys() {
-            if let Some(layout) = self.layout(name, &places, &stored) {
-                self.link(&layout, copy == Some(name), matcher);
+            if let Some((layout, unsized_by)) = self.layout(name, &places, &stored) {
+                self.link(&layout, unsized_by, copy == Some(name), matcher);
             }
         }
     }
 
-    /// How `name` is stored: by itself, in parts, or as the first part of a whole.
-    fn layout(&self, name: &str, places: &BTreeMap<String, Holders>, stored: &HashMap<&str, usize>) -> Option<Layout> {
-        let layout = |members: &[String], tensors: &[String], axis| {
-            let members = members.iter().map(|name| self.member(name, places.get(name)?)).collect::<Option<_>>()?;
-            let gguf_slots = tensors.iter().map(|name| stored.get(&**name).copied()).collect::<Option<_>>()?;
-            Some(Layout { members, gguf_slots, axis })
-        };
+    fn size(&self, key: &str) -> Option<serde_json::Value> {
+        self.sizes.get(key).map(|&size| if size.fract() == 0.0 { (size as i64).into() } else { size.into() })
+    }
+
+    /// How `name` is stored: by itself, in parts, or as the first part of a whole. If a size is not known, says which.
+    fn layout(&self, name: &str, places: &Places, stored: &Stored) -> Option<(Layout, Option<Misfit>)> {
         let own = [name.to_owned()];
         if stored.contains_key(name) {
-            return layout(&own, &own, 0);
+            return self.layout_of(&own, Ok(Vec::new()), &own, places, stored);
         }
         let module = name.rsplit('.').nth(1)?;
         let sibling = |other: &String| name.replace(module, other);
-        TABLE.fusions.iter().find_map(|fusion| {
-            let (whole, parts) = (sibling(&fusion.whole), fusion.parts.iter().map(sibling).collect_vec());
+        self.architecture.fusions.iter().find_map(|(fused, fusion)| {
+            let (whole, parts, axis) = (sibling(fused), fusion.parts.iter().map(sibling).collect_vec(), fusion.axis);
             // A tensor may be linked only once.
-            if module == fusion.whole && parts.iter().all(|part| !places.contains_key(part)) {
-                layout(&own, &parts, fusion.axis)
+            if module == fused && parts.iter().all(|part| !places.contains_key(part)) {
+                let length = |part: &String| stored.get(&**part)?.1.tensor()?.shape().get(axis as usize).copied();
+                let cut = match &fusion.steps {
+                    Some(steps) => steps::ops(steps, &|key| self.size(key)),
+                    None => {
+                        Ok(vec![Op::Split { axis, sizes: parts.iter().map(|it| length(it).unwrap_or(1)).collect() }])
+                    }
+                };
+                self.layout_of(&own, cut, &parts, places, stored)
             } else if module == fusion.parts[0]
+                && fusion.steps.is_none()
                 && !places.contains_key(&whole)
                 && parts.iter().all(|part| !stored.contains_key(&**part))
             {
-                layout(&parts, &[whole], fusion.axis)
+                self.layout_of(&parts, Ok(vec![Op::Concatenate { axis }]), &[whole], places, stored)
             } else {
                 None
             }
         })
     }
 
-    /// `None` for experts that are not numbered from 0 without a gap.
-    fn member(&self, name: &str, holders: &Holders) -> Option<Member> {
-        let is_stack = holders.keys().any(Option::is_some);
-        if is_stack && !holders.keys().zip(0..).all(|(expert, number)| *expert == Some(number)) {
-            return None;
+    /// `None` unless all the tensors are there, and experts are numbered from 0 without a gap.
+    fn layout_of(
+        &self,
+        members: &[String],
+        fusion: Result<Vec<Op>, Misfit>,
+        tensors: &[String],
+        places: &Places,
+        stored: &Stored,
+    ) -> Option<(Layout, Option<Misfit>)> {
+        let gguf_slots = tensors.iter().map(|name| Some(stored.get(&**name)?.0)).collect::<Option<_>>()?;
+        let mut unsized_by = None;
+        let mut sized = |ops: Result<Vec<Op>, Misfit>| ops.map_err(|why| unsized_by = Some(why)).unwrap_or_default();
+        let mut layout = Layout { members: Vec::new(), fusion: sized(fusion), change: None, gguf_slots };
+        for name in members {
+            let holders = places.get(name)?;
+            let is_stack = holders.keys().any(Option::is_some);
+            if is_stack && !holders.keys().zip(0..).all(|(expert, number)| *expert == Some(number)) {
+                return None;
+            }
+            let (mut changes, ops): (Vec<_>, _) = sized(self.ops(name)).into_iter().partition(Op::changes_values);
+            if std::mem::replace(&mut layout.change, changes.pop()) != layout.change && !layout.members.is_empty() {
+                return None;
+            }
+            layout.members.push(Member {
+                name: name.clone(),
+                slots: holders.values().copied().collect(),
+                is_stack,
+                ops,
+            });
         }
-        let change = match self.architecture.changes.iter().find(|(pattern, _)| glob::matches(pattern, name)) {
-            Some((_, Change::Permute)) => Move::Interleave { heads: self.heads.of(name).unwrap_or_default() },
-            Some((_, Change::Transpose)) => Move::Transpose,
-            Some((_, Change::Offset)) => Move::Add(1.0),
-            None => Move::Keep,
-        };
-        Some(Member { name: name.to_owned(), slots: holders.values().copied().collect(), is_stack, change })
+        Some((layout, unsized_by))
+    }
+
+    fn ops(&self, name: &str) -> Result<Vec<Op>, Misfit> {
+        let fits = |pattern: &str| Pattern::parse(pattern).is_ok_and(|pattern| pattern.bind(name).is_some());
+        let found = self.architecture.steps.iter().filter(|(it, _)| fits(it)).max_by_key(|(it, _)| it.len());
+        steps::ops(found.map_or(&[], |(_, steps)| steps), &|key| self.size(key))
     }
 
     /// Excuses unpaired buffers, and explains why other tensors are unpaired.
@@ -180,7 +197,7 @@ impl Conversion<'_> {
             wanted.map(|(at, slot)| (at, slot.name)).unzip::<_, _, Vec<_>, Vec<_>>()
         };
         let mut notes = Vec::new();
-        let (buffers, names) = open(self.gguf.other(), &TABLE.buffers);
+        let (buffers, names) = open(self.gguf.other(), &self.architecture.buffers);
         // GPT-2's mask is called `attn.bias`, but a vector of that name is learned.
         let is_learned = |at: usize| {
             let item = matcher.slots[self.gguf.other()][at].item;
@@ -217,11 +234,10 @@ impl Conversion<'_> {
 
 fn unknown_architecture(metadata: &Metadata) -> Finding {
     let message = format!(
-        "The architecture of {}, `{}`, is not one of those known ({}), so its names and layouts were not guessed. \
+        "The architecture of {}, `{}`, is not known, so its names and layouts were not guessed. \
          Pair its tensors with --rules, once you have checked that llama.cpp needs no permutation or offset for it.",
         metadata.file,
-        metadata.architecture().unwrap_or_default(),
-        TABLE.architectures.keys().join(", ")
+        metadata.architecture().unwrap_or_default()
     );
     Finding::note(Code::UnknownArchitecture, message)
 }

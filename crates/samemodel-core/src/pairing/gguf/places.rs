@@ -4,27 +4,32 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use samemodel_base::names;
-use samemodel_formats::gguf::{Architecture, EMBEDDING};
 
+use crate::loaders::llama_cpp::{Architecture, EMBEDDING};
+use crate::mapping::Pattern;
 use crate::pairing::matcher::Matcher;
 use crate::pairing::slot::{Role, Side};
 
 /// The slots that make one GGUF tensor: one by itself under `None`, or experts under their numbers.
 pub type Holders = BTreeMap<Option<u64>, usize>;
 
-/// Keyed by GGUF name. Slots that the user's rules have linked are skipped.
-pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> BTreeMap<String, Holders> {
+/// By GGUF name.
+pub type Places = BTreeMap<String, Holders>;
+
+/// Slots that the user's rules have linked are skipped.
+pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> Places {
     let by_rule: foldhash::HashSet<usize> = matcher.links[..matcher.by_rule]
         .iter()
         .flat_map(|link| [&link.sources[..], std::slice::from_ref(&link.export)][side])
         .copied()
         .collect();
-    let modules = architecture.modules();
+    let parse = |(theirs, ours): (&String, &String)| Pattern::parse(theirs).ok().zip(Pattern::parse(ours).ok());
+    let table = architecture.names.iter().filter_map(parse).collect_vec();
     let mut found = Vec::new();
     for (at, slot) in matcher.slots[side].iter().enumerate() {
         if slot.role != Role::OtherWeights && slot.item.tensor().is_some() && !by_rule.contains(&at) {
             let alias = matcher.aliases.get(&at).filter(|_| side == Side::Source);
-            found.extend(Place::find(at, &matcher.canonical(alias.map_or(slot.name, String::as_str).into()), &modules));
+            found.extend(Place::find(at, &matcher.canonical(alias.map_or(slot.name, String::as_str).into()), &table));
         }
     }
     // The language model is the prefix that holds the embedding. A vision tower may have layers of the same names.
@@ -32,7 +37,7 @@ pub fn of(architecture: &Architecture, side: Side, matcher: &Matcher) -> BTreeMa
     let body = bodies.iter().rev().max_by_key(|group| (group.iter().any(|place| place.name == EMBEDDING), group.len()));
     let body = body.map_or("", |group| &group[0].prefix);
 
-    let mut places: BTreeMap<String, Holders> = BTreeMap::new();
+    let mut places = Places::new();
     let is_head = |place: &Place| place.name.starts_with("output.") || place.name.starts_with("cls.");
     for place in found.iter().filter(|place| place.prefix == body || is_head(place) && body.starts_with(&place.prefix))
     {
@@ -51,29 +56,19 @@ struct Place {
 
 impl Place {
     /// Matches the longest suffix of `name` that the table knows.
-    fn find(slot: usize, name: &str, modules: &BTreeMap<&str, &str>) -> Option<Self> {
-        // Experts that are already stacked are bare parameters.
-        let (module, kind) =
-            name.rsplit_once('.').filter(|(_, kind)| ["weight", "bias"].contains(kind)).unwrap_or((name, "weight"));
-        let segments = module.split('.').collect_vec();
-        (segments.len().saturating_sub(MOST_SEGMENTS)..segments.len()).find_map(|first| {
-            let (mut numbers, mut holes) = (Vec::new(), ["{n}", "{e}"].into_iter());
-            let mut generic = segments[first..].iter().map(|&segment| match segment.parse::<u64>() {
-                Ok(number) => holes.next().inspect(|_| numbers.push(number)).unwrap_or(segment),
-                Err(_) => segment,
-            });
-            let target = modules.get(&*generic.join("."))?;
-            let layer = numbers.first().map(u64::to_string).unwrap_or_default();
-            let prefix = segments[..first].iter().flat_map(|segment| [segment, "."]).collect();
-            Some(Self {
-                slot,
-                prefix,
-                name: format!("{}.{kind}", target.replace("{n}", &layer)),
-                expert: numbers.get(1).copied(),
+    fn find(slot: usize, name: &str, table: &[(Pattern, Pattern)]) -> Option<Self> {
+        let of_module = [".weight", ".bias"].into_iter().find_map(|kind| Some((name.strip_suffix(kind)?, kind)));
+        let dots = name.rmatch_indices('.').take(MOST_SEGMENTS).map(|(dot, _)| dot + 1).collect_vec();
+        [0].into_iter().chain(dots.into_iter().rev()).find_map(|start| {
+            [(name, "")].into_iter().chain(of_module).find_map(|(stem, kind)| {
+                let ending = stem.get(start..)?;
+                let (bound, target) = table.iter().find_map(|(theirs, ours)| Some((theirs.bind(ending)?, ours)))?;
+                let expert = bound.named("e").map(str::parse).transpose().ok()?;
+                Some(Self { slot, prefix: name[..start].to_owned(), name: target.fill(&bound) + kind, expert })
             })
         })
     }
 }
 
 /// No name in the table is longer.
-const MOST_SEGMENTS: usize = 8;
+const MOST_SEGMENTS: usize = 9;

@@ -1,22 +1,25 @@
-//! Compares GGUF metadata with a Hugging Face package, or with another file's.
+//! Models llama.cpp, and compares GGUF metadata with a Hugging Face package or with another file's.
 //!
 //! Each side is first put in GGUF's terms: single facts, a vocabulary and chat templates.
 
+mod architecture;
 mod config;
 mod consistency;
 mod facts;
 mod metadata;
 mod rope;
+pub mod steps;
 mod tokenizer;
 mod vocabulary;
 
 use samemodel_base::bytes::Folder;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::names::is_embedding;
-use samemodel_formats::gguf::{Architecture, EMBEDDING};
 use samemodel_tensor::model::{Datum, GgufLayoutSettings, Metadata, Model};
 
+pub use architecture::{Architecture, EMBEDDING, HEAD};
 pub use consistency::check;
+pub use metadata::sizes;
 
 use self::config::Config;
 use self::facts::Facts;
@@ -24,10 +27,10 @@ use self::metadata::{ARCHITECTURE, KIND, PRE_TOKENIZER, TEMPLATE};
 use self::rope::Rope;
 use self::tokenizer::Tokenizer;
 use self::vocabulary::Vocabulary;
-use super::comparison::Comparison;
-use super::package::Package;
-use super::template::{self, Templates};
 use crate::report::{Finding, Severity};
+use crate::settings::comparison::Comparison;
+use crate::settings::package::Package;
+use crate::settings::template::{self, Templates};
 
 /// Keys that the converter writes for some models only, and that say nothing new.
 const REDUNDANT: [&str; 4] =
@@ -40,14 +43,15 @@ pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     let rows = |model: &Model, is_wanted: fn(&str) -> bool| {
         model.tensors().filter(|(name, _)| is_wanted(name)).filter_map(|(_, it)| it.shape().first().copied()).max()
     };
-    let may_trim = gguf.metadata.as_deref().and_then(Architecture::of).is_some_and(|it| it.trims_vocabulary);
+    let model_type = config.model_type();
+    let architecture = gguf.metadata.as_deref().and_then(|it| Architecture::of(it, model_type.as_deref()));
+    let may_trim = architecture.as_ref().is_some_and(|it| it.trims_vocabulary);
     let is_trimmed = may_trim && rows(gguf, |name| name == EMBEDDING) < rows(model, is_embedding);
     let tokenizer = if is_trimmed { Tokenizer::read(&package, Some(&config))? } else { None };
-    let heads = config.count(config::HEADS);
-    let key_heads = config.count(&["num_key_value_heads"]).or(heads);
+    let facts = config.facts(&package, architecture.as_ref())?;
     model.gguf_layout = Some(GgufLayoutSettings {
-        heads,
-        key_heads,
+        model_type,
+        sizes: facts::numbers(facts),
         tokens: tokenizer.and_then(|it| it.size()),
         is_untied: config.is_untied(),
     });
@@ -85,7 +89,8 @@ pub fn compare_files(files: [&Metadata; 2], ignored: &[String]) -> Vec<Finding> 
 
 /// Every difference in meaning between the package in `folder` and a GGUF file, which is the export unless `is_source`.
 pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &[String]) -> Result<Vec<Finding>> {
-    let (package, architecture) = (Package::open(folder)?, Architecture::of(metadata));
+    let (package, architecture) = (Package::open(folder)?, Architecture::of(metadata, None));
+    let architecture = architecture.as_ref();
     if !package.has_settings() {
         let message = format!("{} holds no settings files, so only the weights were compared.", package.name());
         return Ok(vec![if is_source { Finding::warning } else { Finding::note }(Code::SettingsSkipped, message)]);
@@ -98,7 +103,7 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
     facts.extend(
         tokenizer.as_ref().map_or_else(|| config.iter().flat_map(Config::token_ids).collect(), Tokenizer::facts),
     );
-    let is_read = |name: &&str| *name == config::FILE || tokenizer.is_some() && super::tokenizer::owns(name);
+    let is_read = |name: &&str| *name == config::FILE || tokenizer.is_some() && crate::settings::tokenizer::owns(name);
     package.files().filter(is_read).for_each(|name| comparison.read(name));
 
     let name = metadata.architecture().unwrap_or_default();
@@ -130,8 +135,11 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
     if gguf.facts.get(KIND).is_none_or(|kind| kind.value() != "llama") {
         gguf.facts.remove("tokenizer.ggml.add_space_prefix");
     }
-    let (file, templates) =
-        template::read(&package)?.0.into_iter().next().unwrap_or((super::tokenizer::CONFIG, Templates::new()));
+    let (file, templates) = template::read(&package)?
+        .0
+        .into_iter()
+        .next()
+        .unwrap_or((crate::settings::tokenizer::CONFIG, Templates::new()));
     let templates =
         templates.into_iter().map(|(name, text)| (name.replace(|it: char| !it.is_ascii_alphanumeric(), "_"), text));
     let other = Side { facts, vocabulary, templates: templates.collect(), templates_file: file };

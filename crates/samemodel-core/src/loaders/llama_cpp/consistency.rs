@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use samemodel_base::fault::Code;
 use samemodel_base::names;
-use samemodel_formats::gguf::{Architecture, EMBEDDING};
 use samemodel_tensor::model::{Datum, Metadata, Model};
 
 use super::metadata::{self, ARCHITECTURE};
 use super::vocabulary::{SCORES, TOKENS, TYPES};
+use super::{Architecture, EMBEDDING};
 use crate::report::Finding;
 
 pub fn check(model: &Model) -> Vec<Finding> {
     let Some(metadata) = model.metadata.as_deref() else { return Vec::new() };
     let mut problems = of_lists(metadata);
     let mut unloadable = None;
-    if Architecture::of(metadata).is_some()
+    if Architecture::of(metadata, None).is_some()
         && metadata.get("general.type").and_then(Datum::text).is_none_or(|it| it == "model")
     {
         problems.extend(of_layers(model, metadata).into_iter().chain(of_shapes(model, metadata)));

@@ -1,10 +1,12 @@
 //! Interprets GGUF metadata as llama.cpp does, defaults included.
 
-use samemodel_formats::gguf::Architecture;
+use std::collections::BTreeMap;
+
 use samemodel_tensor::model::{Datum, Metadata, Number, Plain};
 use serde_json::{Value, json};
 
-use super::facts::{Fact, Facts};
+use super::Architecture;
+use super::facts::{self, Fact, Facts};
 use super::vocabulary::{LISTS, TOKENS};
 
 pub const ARCHITECTURE: &str = "general.architecture";
@@ -43,12 +45,17 @@ pub fn facts(metadata: &Metadata) -> Facts {
             reading.facts.insert(if is_stray { format!(".{key}") } else { key.to_owned() }, fact.or(uniform));
         }
     }
-    if let Some(architecture) = Architecture::of(metadata) {
-        reading.assume_sizes(architecture);
+    if let Some(architecture) = Architecture::of(metadata, None) {
+        reading.assume_sizes(&architecture);
         reading.assume_rope();
     }
     reading.assume_tokenizer();
     reading.facts
+}
+
+/// The numbers that llama.cpp takes from the file.
+pub fn sizes(metadata: &Metadata) -> BTreeMap<String, f64> {
+    facts::numbers(facts(metadata))
 }
 
 /// The keys that every architecture needs, and that the file lacks.

@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 use samemodel_base::fault::Result;
-use samemodel_formats::gguf::{Architecture, TABLE};
 use serde_json::Value;
 
+use super::Architecture;
 use super::facts::{Fact, Facts};
 use super::metadata::ARCHITECTURE;
 use super::rope::Rope;
@@ -63,6 +63,10 @@ impl Config {
             Some(Fact::new(FILE, name, self.0.effective(&path)?, value::at(&self.0.fields, &path).is_some()))
         });
         found.min_by_key(|fact| !fact.is_stated).filter(|fact| !fact.value().is_null())
+    }
+
+    pub fn model_type(&self) -> Option<String> {
+        Some(self.find(&["model_type"])?.value().as_str()?.to_owned())
     }
 
     pub fn count(&self, names: &[&str]) -> Option<u64> {
@@ -130,8 +134,7 @@ impl Config {
         add(
             ARCHITECTURE,
             model_type.map(|fact| {
-                let fits = |(_, it): &(&String, &Architecture)| it.model_types.iter().any(|name| fact.value() == name);
-                let names = TABLE.architectures.iter().filter(fits).map(|(name, _)| name.as_str()).collect_vec();
+                let names = Architecture::names_for(fact.value().as_str().unwrap_or_default()).collect_vec();
                 fact.or(names)
             }),
         );

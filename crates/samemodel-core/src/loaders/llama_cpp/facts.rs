@@ -66,6 +66,13 @@ impl Fact {
     }
 }
 
+/// The facts that are numbers. A list with one for each layer counts as its largest.
+pub fn numbers(facts: Facts) -> BTreeMap<String, f64> {
+    let number =
+        |value: &Value| value.as_f64().or_else(|| value.as_array()?.iter().filter_map(Value::as_f64).reduce(f64::max));
+    facts.into_iter().filter_map(|(key, fact)| Some((key, number(fact.values.last()?)?))).collect()
+}
+
 fn agree(one: &Value, other: &Value) -> bool {
     match one.as_f64().zip(other.as_f64()) {
         Some((a, b)) if one.is_f64() || other.is_f64() => (a - b).abs() <= RELATIVE_ERROR * a.abs(),

@@ -101,6 +101,11 @@ impl Pattern {
 }
 
 impl<'p, 'n> Bindings<'p, 'n> {
+    /// The text that `{name}` matched.
+    pub fn named(&self, name: &str) -> Option<&'n str> {
+        self.0.iter().find(|(hole, _)| matches!(hole, Hole::Named(own) if own == name)).map(|(_, text)| *text)
+    }
+
     fn get(&self, hole: &Hole) -> Option<&'n str> {
         self.0.iter().find(|(bound, _)| *bound == hole).map(|(_, text)| *text)
     }
