@@ -218,7 +218,7 @@ def adapter():
 def unknown_architecture():
     """Nothing is guessed: rules are proposed, and the model passes only once they are given."""
     write("a.gguf", source("novel"), "novel")
-    says = ["`novel`, is not one of those known", "Proposed rule"]
+    says = ["`novel`, is not known", "Proposed rule"]
     yield step("compare hf a.gguf --write-rules rules.toml", 1, "different", counts={"compared": 0}, says=says)
     yield step("compare hf a.gguf --rules rules.toml", 0, "equivalent", says=["only the usual keys"])
     shutil.copytree("hf", "wider")

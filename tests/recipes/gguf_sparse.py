@@ -87,7 +87,7 @@ def container():
     write("layered.gguf", {"llama.block_count": 1}, {"blk.0.attn_q.weight": weight})
     yield step("check bare.gguf", 0, "sound", says=["no llama.block_count"])
     yield step("check layered.gguf", 1, "broken", says=["lacks token_embd"])
-    yield step("compare a.safetensors bare.gguf", 1, "different", says=["number of heads"])
+    yield step("compare a.safetensors bare.gguf", 2, "error", says=["gives attention.head_count"])
 
 
 @case

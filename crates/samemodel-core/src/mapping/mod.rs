@@ -2,9 +2,9 @@
 //! and GGUF architectures all use them.
 
 mod arrangement;
-pub mod term;
 mod pattern;
 mod pieces;
+pub mod term;
 mod values;
 
 use std::hash::{Hash, Hasher};
