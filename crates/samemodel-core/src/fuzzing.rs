@@ -7,9 +7,10 @@ use samemodel_formats::distributed;
 use samemodel_tensor::measure::{Meter, Survey, Tolerance};
 use samemodel_tensor::model::Model;
 
+use crate::judge;
+use crate::loaders::llama_cpp;
 use crate::pairing::rules::Rules;
 use crate::pairing::{self, Policy};
-use crate::{judge, settings};
 
 /// Larger tensors are legal, but would only slow the fuzzer down.
 const MOST_BYTES_READ: u64 = 1 << 16;
@@ -59,10 +60,10 @@ pub fn gguf(data: Vec<u8>) {
     formats::sentencepiece::read(&file).ok();
     let Ok(model) = formats::gguf::read(&file) else { return };
     let Some(metadata) = model.metadata.as_deref() else { return };
-    settings::gguf::check(&model);
-    settings::gguf::compare_files([metadata; 2], &[]);
+    llama_cpp::check(&model);
+    llama_cpp::compare_files([metadata; 2], &[]);
     let mut renamed = Model::of(model.items.clone());
-    for (theirs, ours) in formats::gguf::Architecture::of(metadata).iter().flat_map(|it| it.modules()) {
+    for (theirs, ours) in llama_cpp::Architecture::of(metadata, None).into_iter().flat_map(|it| it.names) {
         let [theirs, ours] = [theirs, ours].map(|module| module.replace("{n}", "0").replace("{e}", "0") + ".");
         for item in renamed.items.iter_mut().filter(|item| item.name.starts_with(&ours)) {
             item.name.replace_range(..ours.len(), &theirs);

@@ -11,9 +11,9 @@ use serde_json::json;
 use super::receipt::{self, Request};
 use super::stale_copies;
 use crate::judge::{loadable, soundness};
+use crate::loaders::llama_cpp;
 use crate::options::CheckOptions;
 use crate::report::{Finding, Gate, Proof, Report, Verdict};
-use crate::settings;
 
 /// Reads all of one model, and reports what is damaged or contradictory.
 pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
@@ -43,7 +43,7 @@ pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
         }
         let mut findings = soundness::examine(&package.model, &package.records, &meter)?;
         findings.extend(soundness::wrapper(&package.model).filter(|_| package.loaded.is_empty()));
-        findings.extend(settings::gguf::check(&package.model));
+        findings.extend(llama_cpp::check(&package.model));
         findings.extend(loadable::examine(&package, true, &meter)?);
         findings
             .extend(package.loaded.iter().flat_map(|loaded| [loaded.faults(|_| false), loaded.caveats()]).flatten());

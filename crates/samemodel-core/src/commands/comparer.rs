@@ -7,6 +7,7 @@ use samemodel_tensor::model::Model;
 
 use super::{CompareOptions, stale_copies};
 use crate::judge::{self, PairResult, Task, loadable, other_files, sample};
+use crate::loaders::llama_cpp;
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
 use crate::pairing::{self, Loaders, Plan, Policy, discovery};
@@ -203,7 +204,7 @@ impl<'a> Comparer<'a> {
     fn gguf_settings(&self, source: &Package, export: &Package) -> Result<Vec<Finding>> {
         let (metadata, other, is_source) = match [source, export].map(|package| package.model.metadata.as_deref()) {
             [Some(ours), Some(theirs)] => {
-                return Ok(settings::gguf::compare_files([ours, theirs], &self.ignored_settings));
+                return Ok(llama_cpp::compare_files([ours, theirs], &self.ignored_settings));
             }
             [Some(metadata), None] => (metadata, export, true),
             [None, Some(metadata)] => (metadata, source, false),
@@ -214,7 +215,7 @@ impl<'a> Comparer<'a> {
                 format!("The metadata in {} was not compared. Give the other model as its folder.", metadata.file);
             return Ok(vec![Finding::note(Code::SettingsSkipped, message)]);
         };
-        settings::gguf::compare(folder, metadata, is_source, &self.ignored_settings)
+        llama_cpp::compare(folder, metadata, is_source, &self.ignored_settings)
     }
 }
 

@@ -31,15 +31,23 @@ impl Formula {
 
     /// The settings that the formula reads.
     pub fn keys<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = String> {
-        self.0.split(' ').filter_map(|word| Some(format!("{}{}", context.place, word.strip_prefix('$')?)))
+        self.settings().map(|key| format!("{}{key}", context.place))
+    }
+
+    pub fn settings(&self) -> impl Iterator<Item = &str> {
+        self.0.split(' ').filter_map(|word| word.strip_prefix('$'))
     }
 
     fn value(&self, context: &Context) -> Option<Value> {
+        self.evaluate(&|key| context.config.value(&format!("{}{key}", context.place)), &context.indexes)
+    }
+
+    pub fn evaluate(&self, setting: &dyn Fn(&str) -> Option<Value>, indexes: &[u64]) -> Option<Value> {
         let mut stack: Vec<Option<Value>> = Vec::new();
         for word in self.0.split(' ') {
             let value = match (word.split_at_checked(1)?, word) {
-                (("$", key), _) => context.config.value(&format!("{}{key}", context.place)),
-                (("#", depth), _) => context.indexes.get(depth.parse::<usize>().ok()?).map(|&index| index.into()),
+                (("$", key), _) => setting(key),
+                (("#", depth), _) => indexes.get(depth.parse::<usize>().ok()?).map(|&index| index.into()),
                 (("'", text), _) => Some(text.into()),
                 (_, "?") => None,
                 (_, "int" | "ceil" | "len" | "not" | "bool") => stack.pop()?.and_then(|operand| unary(word, &operand)),

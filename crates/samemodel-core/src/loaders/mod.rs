@@ -3,6 +3,7 @@
 mod class;
 mod conversion;
 mod formula;
+pub mod llama_cpp;
 mod loading;
 mod peft;
 pub mod quantized;

@@ -3,10 +3,8 @@
 use itertools::Itertools;
 use samemodel_tensor::model::Tensor;
 
-use super::{Misfit, Op, concatenated, position, split, stacked, unstacked};
-
-/// Bounds the work, since each group adds a piece to every resulting tensor.
-const MOST_GROUPS: u64 = 4096;
+use super::pieces::{concatenated, grouped, position, stacked, ungrouped, unstacked};
+use super::{Misfit, Op};
 
 /// The fields apply in this order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -37,23 +35,14 @@ impl Arrangement {
         let whole = match parts.len() {
             1 => parts.remove(0),
             _ if self.stack => stacked(&parts, self.axis)?,
-            _ => concatenated(&self.regrouped(&parts)?, self.axis)?,
+            _ if let Some(groups) = self.groups => grouped(&parts, self.axis, groups)?,
+            _ => concatenated(&parts, self.axis)?,
         };
         match export_shapes.len() {
             1 => Ok(vec![whole]),
             count if self.stack => unstacked(&whole, self.axis, count),
             _ => self.split(&whole, export_shapes),
         }
-    }
-
-    /// Each tensor cut into `groups` equal runs: the first run of all, then the second, and so on.
-    fn regrouped(&self, tensors: &[Tensor]) -> Result<Vec<Tensor>, Misfit> {
-        let Some(groups) = self.groups else { return Ok(tensors.to_vec()) };
-        if groups > MOST_GROUPS {
-            return Err(format!("it has more than {MOST_GROUPS} groups"));
-        }
-        let runs: Vec<_> = tensors.iter().map(|it| split(it, self.axis, &vec![1; groups as usize])).try_collect()?;
-        Ok((0..groups as usize).flat_map(|group| runs.iter().map(move |runs| runs[group].clone())).collect())
     }
 
     fn split(&self, whole: &Tensor, shapes: &[&[u64]]) -> Result<Vec<Tensor>, Misfit> {
@@ -67,12 +56,6 @@ impl Arrangement {
             ));
         }
         let shares = lengths.iter().map(|length| length / groups).collect_vec();
-        let runs = self.regrouped(std::slice::from_ref(whole))?;
-        let runs: Vec<_> = runs.iter().map(|run| split(run, self.axis, &shares)).try_collect()?;
-        let part = |at: usize| match &runs[..] {
-            [only] => Ok(only[at].clone()),
-            runs => concatenated(&runs.iter().map(|run| run[at].clone()).collect_vec(), self.axis),
-        };
-        (0..shapes.len()).map(part).collect()
+        ungrouped(whole, self.axis, groups, &shares)
     }
 }

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use samemodel_base::bytes::{Bytes, Folder, Place};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_formats as formats;
-use samemodel_formats::{Parsed, Signature, gguf, in_order};
+use samemodel_formats::{Parsed, Signature, in_order};
 use samemodel_tensor::measure::{Claim, Meter, Tolerance};
 use samemodel_tensor::model::{HeadTie, Item, Model, Value};
 
@@ -24,7 +24,7 @@ use index::Index;
 pub use layout::{Component, Layout};
 use splits::Split;
 
-use crate::loaders::{Loaded, Loader};
+use crate::loaders::{Loaded, Loader, llama_cpp};
 use crate::report::{Finding, Input};
 use crate::settings::{self, Config, TieFlag};
 
@@ -126,7 +126,7 @@ impl Package {
     pub fn prepare_for(&mut self, other: &Self) -> Result<Vec<Finding>> {
         match (self.settings_folder().cloned(), other.folder()) {
             (Some(folder), _) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
-                settings::gguf::prepare(&mut self.model, &folder, &other.model).map(|()| Vec::new())
+                llama_cpp::prepare(&mut self.model, &folder, &other.model).map(|()| Vec::new())
             }
             (None, Some(pipeline)) => settings::markers::compare(&mut self.model, pipeline),
             _ => Ok(Vec::new()),
@@ -273,7 +273,8 @@ impl Package {
         }
         package.refuse_repeats(&starts, meter)?;
         // llama.cpp reads no config, and takes the embedding wherever there is no head.
-        if package.model.metadata.is_some() && package.model.items.iter().any(|item| item.name == gguf::EMBEDDING) {
+        if package.model.metadata.is_some() && package.model.items.iter().any(|item| item.name == llama_cpp::EMBEDDING)
+        {
             let tie = HeadTie { scope: String::new(), tied: true, explicit: false, expects_head: false };
             package.model.head_ties.push(tie);
         }

@@ -5,27 +5,26 @@
 
 mod check;
 mod code;
-mod comparison;
-mod config;
+pub mod comparison;
+pub mod config;
 mod defaults;
-mod document;
+pub mod document;
 mod generation;
-pub mod gguf;
 mod ignore;
 mod loaded_config;
 pub mod markers;
 mod numbers;
 mod others;
-mod package;
+pub mod package;
 mod preprocessor;
 mod rope;
 mod sentence;
-mod tables;
-mod template;
+pub mod tables;
+pub mod template;
 #[cfg(test)]
 mod tests;
-mod tokenizer;
-mod value;
+pub mod tokenizer;
+pub mod value;
 
 use std::collections::BTreeMap;
 

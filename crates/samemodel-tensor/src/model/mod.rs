@@ -5,6 +5,7 @@ mod blocks;
 mod convert;
 pub mod decode;
 mod dtype;
+mod elementwise;
 mod float;
 mod gather;
 pub mod graph;

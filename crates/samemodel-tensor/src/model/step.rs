@@ -39,6 +39,8 @@ pub enum Step {
     Reshape,
     /// A rule multiplied it by a constant.
     Scale,
+    /// The format holds the negated exponential of each value.
+    Exp,
 }
 
 /// As it is spelled in JSON.

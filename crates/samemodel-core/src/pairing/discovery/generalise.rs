@@ -12,8 +12,8 @@ use samemodel_base::names;
 use smallvec::SmallVec;
 
 use super::{Match, Unpaired, known_layouts};
-use crate::mapping::Arrangement;
-use crate::pairing::rules::{Pattern, Rule};
+use crate::mapping::{Arrangement, Pattern};
+use crate::pairing::rules::Rule;
 
 const PLACEHOLDERS: [&str; 4] = ["{n}", "{m}", "{k}", "{j}"];
 

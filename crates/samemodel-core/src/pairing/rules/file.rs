@@ -9,8 +9,8 @@ use samemodel_formats::json;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Pattern, Rule, Rules};
-use crate::mapping::{Arrangement, Op};
+use super::{Rule, Rules};
+use crate::mapping::{Arrangement, Op, Pattern};
 
 const VERSION: u32 = 1;
 

@@ -2,7 +2,6 @@
 
 mod apply;
 mod file;
-mod pattern;
 
 use std::fmt;
 
@@ -10,9 +9,8 @@ use itertools::Itertools;
 use samemodel_base::fault::{Code, Fault, Result};
 
 pub(super) use apply::apply;
-pub use pattern::Pattern;
 
-use crate::mapping::Arrangement;
+use crate::mapping::{Arrangement, Pattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
