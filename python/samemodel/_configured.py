@@ -24,8 +24,11 @@ def inside(model: Any) -> Any | None:
     )
 
 
-def as_json(model: Any) -> str:
-    return str((model if _is_diffusers(model) else model.config).to_json_string())
+def as_json(model: Any) -> tuple[str, str | None]:
+    """The config, and the generation config of a model that can generate."""
+    if _is_diffusers(model):
+        return model.to_json_string(), None
+    return model.config.to_json_string(), model.generation_config.to_json_string() if model.can_generate() else None
 
 
 def rebuilt_buffers(model: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:

@@ -36,7 +36,7 @@ class Description(NamedTuple):
     arrays: list[_native._Array]
     incidental: set[str]
     dispensable: set[str]
-    config: str | None
+    config: tuple[str, str | None] | None
     rebuilt: list[tuple[str, _native._Array, _native._Array | None]]
 
 

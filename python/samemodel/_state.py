@@ -23,7 +23,7 @@ class State:
     dispensable: set[str] = field(default_factory=set)
     #: Whether `allow_missing_frozen` has been applied.
     heeds_frozen: bool = False
-    config: str | None = None
+    config: tuple[str, str | None] | None = None
     #: Each buffer that no file holds, as it is and as the config builds it.
     rebuilt: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
     #: Each module, with the prefix of its paths and its state dict.

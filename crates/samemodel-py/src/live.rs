@@ -74,7 +74,7 @@ struct Lent {
     arrays: Vec<Described>,
     incidental: HashSet<String>,
     dispensable: HashSet<String>,
-    config: Option<String>,
+    config: Option<(String, Option<String>)>,
     rebuilt: Vec<(String, Described, Option<Described>)>,
 }
 

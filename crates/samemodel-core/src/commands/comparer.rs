@@ -182,7 +182,8 @@ impl<'a> Comparer<'a> {
             _ if let [Some(ours), Some(theirs)] = [source, export].map(Package::config)
                 && (source.model.is_live || export.model.is_live) =>
             {
-                enter_settings(settings::compare_configs([ours, theirs], &allowances), report);
+                let sides = [(ours, source.settings_folder()), (theirs, export.settings_folder())];
+                enter_settings(settings::compare_configs(sides, &allowances)?, report);
                 return Ok(());
             }
             (Some(original), None) => return note_unpaired_settings(original, "export", report),

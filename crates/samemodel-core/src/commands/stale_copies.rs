@@ -14,17 +14,20 @@ pub fn stale(package: &Package, in_any_format: bool, progress: &Progress) -> Res
     let options = CompareOptions { allow_cast: true, progress: progress.clone(), ..CompareOptions::default() };
     let (comparer, mut findings) = (Comparer::new(&options)?, Vec::new());
     for component in package.layout.iter().flat_map(|layout| &layout.components) {
-        for copy in component.copies().filter(|copy| in_any_format || copy.family == component.chosen[0].family) {
-            findings.extend(compare(component, copy, &comparer)?);
+        let mut copies =
+            component.copies().filter(|copy| in_any_format || copy.family == component.chosen[0].family).peekable();
+        if copies.peek().is_some() {
+            let preferred = Package::of_component(&component.folder, &component.chosen, &comparer.meter)?;
+            for copy in copies {
+                findings.extend(compare(component, &preferred, copy, &comparer)?);
+            }
         }
     }
     Ok(findings)
 }
 
-fn compare(component: &Component, copy: &WeightSet, comparer: &Comparer) -> Result<Vec<Finding>> {
-    let open = |sets: &[WeightSet]| Package::of_component(&component.folder, sets, &comparer.meter);
-    let preferred = open(&component.chosen)?;
-    let other = match open(std::slice::from_ref(copy)) {
+fn compare(component: &Component, preferred: &Package, copy: &WeightSet, comparer: &Comparer) -> Result<Vec<Finding>> {
+    let other = match Package::of_component(&component.folder, std::slice::from_ref(copy), &comparer.meter) {
         Ok(other) => other,
         // Downloads often fetch one format, and only the index or pointer file of the other.
         Err(fault) if [Code::LostShard, Code::NotAModel].contains(&fault.code) => {
@@ -37,8 +40,7 @@ fn compare(component: &Component, copy: &WeightSet, comparer: &Comparer) -> Resu
     };
     let mut comparison = Report::open("compare");
     // Either copy may be the one with lower precision.
-    let [wider, narrower] =
-        if widest(&preferred) > widest(&other) { [&preferred, &other] } else { [&other, &preferred] };
+    let [wider, narrower] = if widest(preferred) > widest(&other) { [preferred, &other] } else { [&other, preferred] };
     comparer.weights(wider, narrower, &mut comparison)?;
     let named = |wanted: &[Status]| {
         let entries = comparison.entries.iter().filter(|entry| wanted.contains(&entry.status));

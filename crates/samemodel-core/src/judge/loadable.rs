@@ -7,7 +7,7 @@ use samemodel_tensor::measure::{Claim, Meter, Tolerance};
 use samemodel_tensor::model::{Dtype, Model};
 
 use super::{soundness, tie_flags};
-use crate::loaders::{Loaded, Loader};
+use crate::loaders::Loaded;
 use crate::package::Package;
 use crate::report::Finding;
 use crate::settings::{self, Config};
@@ -22,35 +22,31 @@ pub fn examine(package: &Package, with_settings: bool, meter: &Meter) -> Result<
         return Ok(findings);
     }
     findings.extend(tie_flags::contradictions(&package.model, &package.loaded, meter)?);
-    for (folder, loader) in package.folders() {
-        let settings::Checked { faults, largest_token_id } = settings::check(folder, loader != Loader::Unknown)?;
+    for (folder, is_known) in package.folders() {
+        let settings::Checked { faults, largest_token_id } = settings::check(folder, is_known)?;
         findings.extend(faults);
         if let Some(loaded) = package.loaded.iter().find(|loaded| loaded.folder.name() == folder.name()) {
-            findings.extend(loaded.token_faults(largest_token_id)?);
+            findings.extend(loaded.loader.setting_faults(loaded, largest_token_id)?);
         }
     }
     Ok(findings.into_iter().unique_by(|finding| finding.message.clone()).collect())
 }
 
-/// transformers casts the weights to the config's dtype or, if it names none, to that of the first float.
-fn loaded_dtype(loaded: &Loaded) -> Option<Dtype> {
-    loaded.config.as_ref().filter(|_| loaded.loader == Loader::Transformers)?.dtype().or(loaded.first_float)
-}
-
 /// Reports when the export loads in another dtype than the source, or loading rounds weights that the source preserves.
 pub fn casts(source: &Package, export: &Package, is_allowed: bool, meter: &Meter) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    for loaded in export.loaded.iter().filter(|loaded| loaded.loader == Loader::Transformers) {
+    for loaded in &export.loaded {
         let original = source.loaded.iter().find(|it| it.scope == loaded.scope).and_then(|it| it.config.as_ref());
-        let odd = loaded.config.as_ref().filter(|config| config.dtype().is_none()).and_then(Config::dtype_name);
+        let odd = loaded.config.as_ref().and_then(|config| loaded.loader.refused_dtype(config));
         findings.extend(odd.filter(|_| odd != original.and_then(Config::dtype_name)).map(|name| {
-            let folder = loaded.folder.name();
+            let (folder, library) = (loaded.folder.name(), loaded.loader.name());
             Finding::broken(
                 Code::Setting,
-                format!("transformers builds no model in the dtype {name:.40} of {folder}. Correct config.json."),
+                format!("{library} builds no model in the dtype {name:.40} of {folder}. Correct config.json."),
             )
         }));
     }
+    let loaded_dtype = |loaded: &Loaded| loaded.loader.dtype(loaded);
     for (loaded, to) in export.loaded.iter().filter_map(|loaded| Some((loaded, loaded_dtype(loaded)?))) {
         let original = source.loaded.iter().find(|original| original.scope == loaded.scope).and_then(loaded_dtype);
         let problem = match original {
@@ -61,7 +57,7 @@ pub fn casts(source: &Package, export: &Package, is_allowed: bool, meter: &Meter
                 rounded => format!("as {to}, which rounds {}", names::summary(rounded)),
             },
         };
-        let message = format!("By its dtype, transformers loads {} {problem}.", loaded.folder.name());
+        let message = format!("By its dtype, {} loads {} {problem}.", loaded.loader.name(), loaded.folder.name());
         findings.push(match is_allowed {
             true => Finding::close(Code::Setting, message),
             false => Finding::different(

@@ -34,8 +34,8 @@ pub struct Description {
     pub incidental: HashSet<String>,
     /// Names that the export may lack.
     pub dispensable: HashSet<String>,
-    /// The config, as the JSON that saving would write.
-    pub config: Option<String>,
+    /// The config and any generation config, as the JSON that saving would write.
+    pub config: Option<(String, Option<String>)>,
     /// Non-persistent buffers, each with its current value and the value that the config builds.
     pub rebuilt: Vec<(String, Array, Option<Array>)>,
 }
@@ -54,7 +54,10 @@ impl Description {
                 (held.into_tensor(&self.label)?, built.map(|it| it.into_tensor(&self.label)).transpose()?);
             model.rebuilt.push(Rebuilt { name, held, built });
         }
-        let config = self.config.map(|text| Config::parse(&self.label, &text)).transpose()?;
+        let config = self
+            .config
+            .map(|(config, generation)| Config::parse(&self.label, &config, generation.as_deref()))
+            .transpose()?;
         Ok(Package::in_memory(Model { is_live: true, ..model }, config))
     }
 }

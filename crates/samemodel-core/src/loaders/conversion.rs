@@ -23,6 +23,13 @@ pub struct Group {
     pub is_converted: bool,
 }
 
+impl Group {
+    /// Whether one stored tensor is loaded as it is.
+    pub fn is_plain(&self) -> bool {
+        self.ops.as_ref().is_some_and(Vec::is_empty)
+    }
+}
+
 /// Why a stored tensor is not loaded.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Unused {

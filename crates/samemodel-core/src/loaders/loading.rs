@@ -11,7 +11,7 @@ use super::class::{Class, Place};
 use super::conversion::{Conversion, Group, Unused};
 use crate::mapping;
 use crate::report::Finding;
-use crate::settings::{Config, TYPES};
+use crate::settings::Config;
 
 #[derive(Clone)]
 pub struct Loading {
@@ -30,29 +30,6 @@ pub struct Loading {
 }
 
 impl Loading {
-    /// Uses the class that the config names. Without one, or with `any_class`, uses the best-fitting class of the model
-    /// type.
-    pub fn of_transformers(config: &Config, model: &Model, any_class: bool) -> Option<Self> {
-        let row = TYPES.row(config.model_type()?)?;
-        let classes = &row.classes;
-        let stated = config.architecture().filter(|_| !any_class);
-        let mut loading = match classes.iter().find(|name| stated == Some(name)) {
-            Some(name) => Self::new(Class::new(name, config)?, model),
-            None => (classes.iter().filter_map(|name| Some(Self::new(Class::new(name, config)?, model))))
-                .min_by_key(|it| (it.missing.len() + it.misfits.len() + it.unused.len(), it.missing.len()))?,
-        };
-        let unknown = loading.unknown().map(|name| (name, &[][..])).collect_vec();
-        // Only tensors of the base or pretraining class are excused, and only if this class has a head. Any other head
-        // may be the one that a user loads.
-        let base = row.autos.get("AutoModel");
-        let others = base.into_iter().chain(classes.iter().filter(|name| name.ends_with("ForPreTraining")));
-        let others = others.filter(|_| !unknown.is_empty() && base != Some(&loading.class.name));
-        let others = others.filter_map(|name| Class::new(name, config));
-        let known = others.flat_map(|class| class.convert(&unknown).groups).flat_map(|group| group.stored).flatten();
-        loading.of_other_classes = known.map(|at| unknown[at].0.to_owned()).collect();
-        Some(loading)
-    }
-
     pub fn new(class: Class, model: &Model) -> Self {
         let (stored, tensors): (Vec<_>, Vec<_>) = model.tensors().map(|(name, it)| ((name, it.shape()), it)).unzip();
         let Conversion { groups, unused } = class.convert(&stored);
@@ -81,6 +58,11 @@ impl Loading {
             undescribed: undescribed.into_iter().map(name_of).collect(),
             class,
         }
+    }
+
+    /// How badly the checkpoint fits the class: all its faults, then the missing tensors alone.
+    pub fn distance(&self) -> (usize, usize) {
+        (self.missing.len() + self.misfits.len() + self.unused.len(), self.missing.len())
     }
 
     pub fn drops(&self, name: &str) -> bool {

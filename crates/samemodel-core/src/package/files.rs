@@ -118,7 +118,7 @@ impl WeightSet {
     }
 
     /// Its rank in the loader's order of preference.
-    pub fn rank_for(&self, loader: Loader) -> Option<usize> {
+    pub fn rank_for(&self, loader: &dyn Loader) -> Option<usize> {
         let name = self
             .variant
             .as_ref()

@@ -16,6 +16,7 @@ pub struct Index {
     /// Each tensor's name, and its index in `shards`.
     places: Vec<(String, usize)>,
     pub shards: Vec<String>,
+    pub metadata: serde_json::Value,
 }
 
 impl Index {
@@ -31,7 +32,7 @@ impl Index {
         let shards: Vec<_> = listed.iter().map(|(_, shard)| shard).unique().sorted().cloned().collect();
         let places =
             listed.into_iter().map(|(tensor, shard)| (tensor, shards.partition_point(|it| *it < shard))).collect();
-        Ok(Self { name, places, shards })
+        Ok(Self { name, places, shards, metadata: document["metadata"].clone() })
     }
 
     pub fn open_shards(&self, folder: &Folder) -> Result<Vec<Bytes>> {

@@ -12,7 +12,6 @@ pub use component::Component;
 
 use super::files::{Family, WeightSet};
 use super::{Selection, distributed};
-use crate::loaders::Loader;
 use crate::report::Finding;
 use crate::settings;
 
@@ -74,7 +73,7 @@ impl Layout {
     ) -> Result<()> {
         limits::FOLDER_DEPTH.check(&self.root.name(), path.matches('/').count() as u64)?;
         let listing = folder.list()?;
-        let is_stage = listed.is_some() && self.components.iter().all(|it| it.loader != Loader::Pipeline);
+        let is_stage = listed.is_some() && self.components.iter().all(|it| !it.loader.is_pipeline());
         let component = Component::survey(folder.clone(), path, &listing, is_stage, selection)?;
         let is_sought = component.chosen.iter().any(WeightSet::is_what_loaders_seek);
         if !is_sought {
@@ -82,7 +81,7 @@ impl Layout {
         }
         let subfolders = || listing.iter().filter(|it| it.is_folder && !it.name.starts_with('.'));
         let manifest = if listed.is_none() { settings::components(folder)? } else { None };
-        if component.loader == Loader::Pipeline {
+        if component.loader.is_pipeline() {
             let lost = manifest.iter().flatten().filter(|name| subfolders().all(|it| it.name != **name));
             self.unloadable.extend(lost.map(|name| {
                 let message = format!("model_index.json names {name}, but {} has no such folder.", folder.name());
@@ -105,7 +104,7 @@ impl Layout {
                 (None, None) => {
                     let holds_copies = FOLDERS_OF_COPIES.split(' ').any(|start| name.to_lowercase().starts_with(start));
                     !has_weights
-                        || loader == Loader::Unknown && !holds_copies && holds_weights(&subfolder)
+                        || !loader.is_known() && !holds_copies && holds_weights(&subfolder)
                         || !is_sought && distributed::holds_ranks(&subfolder, 1)?
                 }
             };

@@ -24,9 +24,9 @@ use index::Index;
 pub use layout::{Component, Layout};
 use splits::Split;
 
-use crate::loaders::{Loaded, Loader, llama_cpp};
+use crate::loaders::{Clues, Loaded, Loader, llama_cpp};
 use crate::report::{Finding, Input};
-use crate::settings::{self, Config, TieFlag};
+use crate::settings::{self, Config};
 
 /// Selects which of a folder's weight files to read.
 #[derive(Clone, Copy, Default)]
@@ -65,6 +65,8 @@ pub struct Package {
     lacking: Vec<(String, Fault)>,
     /// With `all_files`, the files from which no values could be read.
     pub other_files: Vec<OtherFile>,
+    /// Set when the first file is a shard index.
+    pub index_metadata: Option<serde_json::Value>,
     live_config: Option<Config>,
     formats: Vec<&'static str>,
     commit: Option<String>,
@@ -106,14 +108,19 @@ impl Package {
         self.live_config.as_ref().or_else(|| self.loaded.iter().find(|it| it.scope.is_empty())?.config.as_ref())
     }
 
-    /// The folders whose settings a loader reads, each with that loader.
-    pub fn folders(&self) -> Vec<(&Folder, Loader)> {
-        let Some(layout) = &self.layout else { return self.loaded.iter().map(|it| (&it.folder, it.loader)).collect() };
+    /// The folders whose settings are read, each with whether a known loader reads them.
+    pub fn folders(&self) -> Vec<(&Folder, bool)> {
+        let Some(layout) = &self.layout else { return self.loaded.iter().map(|it| (&it.folder, true)).collect() };
         // A manifest's parts, such as a tokenizer, are read by its library even where they have no config.
-        let of_part = |it: &Component| {
-            if layout.has_manifest && it.loader == Loader::Unknown { Loader::Pipeline } else { it.loader }
-        };
-        layout.components.iter().map(|component| (&component.folder, of_part(component))).collect()
+        layout.components.iter().map(|it| (&it.folder, layout.has_manifest || it.loader.is_known())).collect()
+    }
+
+    /// Loaders expect an index to have `metadata`.
+    pub fn index_fault(&self) -> Option<Finding> {
+        self.index_metadata.as_ref().filter(|metadata| !metadata.is_object())?;
+        let message =
+            format!("{} lacks the object `metadata`, without which its loader fails. Add it.", self.files[0].name());
+        Some(Finding::broken(Code::IndexMetadata, message))
     }
 
     /// Whether the tensors may be laid out as a model holds them in memory, and not as it is saved.
@@ -128,7 +135,7 @@ impl Package {
             (Some(folder), _) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
                 llama_cpp::prepare(&mut self.model, &folder, &other.model).map(|()| Vec::new())
             }
-            (None, Some(pipeline)) => settings::markers::compare(&mut self.model, pipeline),
+            (None, Some(pipeline)) => settings::compare_markers(&mut self.model, pipeline),
             _ => Ok(Vec::new()),
         }
     }
@@ -156,12 +163,11 @@ impl Package {
     fn of_layout(mut layout: Layout, meter: &Meter) -> Result<Self> {
         let mut whole = Self { unloadable: layout.unloadable.clone(), ..Self::default() };
         for component in &mut layout.components {
-            let mut part = Self::of_component(&component.folder, &component.chosen, meter)?;
-            if component.loader == Loader::Sentence {
-                part.loaded.push(Loaded::new(component.loader, &component.folder, None, &part.model)?);
-            }
+            let mut part =
+                Self::read_by(component.loader, component.config.clone(), &component.folder, &component.chosen, meter)?;
             if !part.loaded.is_empty() {
-                part.unloadable.extend(part.files.iter().filter_map(unloadable).collect_vec());
+                let misnamed = part.files.iter().filter_map(misnamed);
+                part.unloadable = part.index_fault().into_iter().chain(misnamed).collect();
             }
             let leftovers = part.absorb_side_files(component, meter)?;
             component.skipped.extend(leftovers);
@@ -189,22 +195,28 @@ impl Package {
 
     /// Like `of_sets`, and also records how the folder's loader would load them.
     pub fn of_component(folder: &Folder, sets: &[WeightSet], meter: &Meter) -> Result<Self> {
-        let mut part = Self::of_sets(folder, sets, meter)?;
         let (listing, config) = (folder.list()?, Config::read(folder)?);
-        if let Some(TieFlag { tied, explicit, expects_head }) = settings::ties_word_embeddings(folder)?
-            && part.model.metadata.is_none()
-        {
-            part.model.head_ties.push(HeadTie { scope: String::new(), tied, explicit, expects_head });
+        let files = layout::file_names(&listing).collect_vec();
+        let loader = Clues { files: &files, config: config.as_ref(), is_stage: false }.loader();
+        Self::read_by(loader, config, folder, sets, meter)
+    }
+
+    fn read_by(
+        loader: &'static dyn Loader,
+        config: Option<Config>,
+        folder: &Folder,
+        sets: &[WeightSet],
+        meter: &Meter,
+    ) -> Result<Self> {
+        let mut part = Self::of_sets(folder, sets, meter)?;
+        if part.model.metadata.is_none() {
+            part.model.head_ties.extend(config.as_ref().and_then(|config| config.head_tie.clone()));
         }
-        let loader = Loader::of(&layout::file_names(&listing).collect_vec(), config.as_ref());
-        let is_named = |set: &WeightSet| config.as_ref().and_then(Config::weights_file) == Some(&set.files[0]);
+        let is_named = |set: &WeightSet| config.as_ref().and_then(|it| loader.named_file(it)) == Some(&set.files[0]);
         if matches!(sets, [set] if set.rank_for(loader).is_some() || is_named(set)) {
             let mut loaded = Loaded::new(loader, folder, config, &part.model)?;
-            if sets[0].is_index() {
-                let index = formats::json::read(&*folder.open(&sets[0].files[0])?)?;
-                loaded.first_float =
-                    index["metadata"]["dtype"].as_str().and_then(Config::dtype_named).or(loaded.first_float);
-            }
+            let of_index = part.index_metadata.as_ref().and_then(|it| Config::dtype_named(it["dtype"].as_str()?));
+            loaded.first_float = of_index.or(loaded.first_float);
             part.loaded.push(loaded);
         }
         // The Hub's conversion drops a tied name from its shard, and leaves it in the index.
@@ -244,7 +256,7 @@ impl Package {
         let mut package = Self::join(shards, parsed, meter)?;
         package.files.insert(0, file);
         package.findings.extend(unlisted);
-        Ok(Self { lacking, ..package })
+        Ok(Self { lacking, index_metadata: Some(index.metadata), ..package })
     }
 
     fn of_files(mut files: Vec<Bytes>, folder: &Folder, meter: &Meter) -> Result<Self> {
@@ -337,13 +349,8 @@ fn hold_one_value(one: &Item, other: &Item, meter: &Meter) -> Result<bool> {
     })
 }
 
-/// Loaders tell a file's format by its name, and expect an index to have `metadata`.
-fn unloadable(file: &Bytes) -> Option<Finding> {
-    if file.name().ends_with(".json") {
-        let message = format!("{} lacks the object `metadata`, without which its loader fails. Add it.", file.name());
-        return (!formats::json::read(&**file).ok()?["metadata"].is_object())
-            .then(|| Finding::broken(Code::IndexMetadata, message));
-    }
+/// Loaders tell a file's format by its name.
+fn misnamed(file: &Bytes) -> Option<Finding> {
     let is_safetensors = formats::sniff(file).ok().filter(|it| it.is_model())? == Signature::Safetensors;
     let (name, format) = (file.name(), if is_safetensors { "safetensors" } else { "another format" });
     let message = format!("{name} holds {format}, so a loader that goes by its extension fails. Save it again.");

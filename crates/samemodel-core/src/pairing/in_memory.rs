@@ -12,7 +12,7 @@ use smallvec::smallvec;
 use super::Policy;
 use super::matcher::{Link, Matcher};
 use super::slot::{Expected, Role, Side, Slot};
-use crate::loaders::{Class, Conversion, Group, Loaded, Loader, Unused};
+use crate::loaders::{Class, Conversion, Group, Loaded, Names, Unused};
 use crate::mapping::{self, Lists, Op};
 use crate::report::{Finding, Step, Verdict};
 
@@ -275,7 +275,7 @@ pub fn findings(matcher: &Matcher, policy: &Policy) -> Vec<Finding> {
             Some(_) => from != to,
             None => {
                 !wants_any
-                    && loaded.loader != Loader::Peft
+                    && loaded.loader.names() != Names::Prefixed
                     && !names::ends_with(from, to)
                     && !names::ends_with(&names::unwrapped(from), &to[loaded.scope.len()..])
             }
@@ -305,7 +305,7 @@ pub fn findings(matcher: &Matcher, policy: &Policy) -> Vec<Finding> {
                     to.name,
                     loaded.loader.name()
                 );
-                let is_sure = matches!(loaded.loader, Loader::Peft | Loader::Sentence);
+                let is_sure = loaded.loader.names() != Names::MayBeConverted;
                 vec![if is_sure { Finding::broken } else { Finding::error }(Code::UnknownNames, message)]
             }
             None => loaded.caveats(),

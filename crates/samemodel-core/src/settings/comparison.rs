@@ -215,11 +215,11 @@ fn left_out(path: &[&str], value: &Value, lacking: usize, unset: Unset) -> Optio
     Some((severity, format!("{key} is {value} in the {has} and is not set in the {lacks}{consequence}")))
 }
 
-/// A change is a warning if it affects only speed, or an option that transformers resets in each call.
+/// A change is a warning if it affects only speed.
 fn severity(path: &[&str], values: &[&Value]) -> Severity {
     match path {
         [.., "cache_implementation"] if values.iter().any(|value| *value == "quantized") => Severity::Error,
-        [.., "use_cache" | "cache_implementation"] | ["truncation" | "padding", ..] => Severity::Warning,
+        [.., "use_cache" | "cache_implementation"] => Severity::Warning,
         _ => Severity::Error,
     }
 }

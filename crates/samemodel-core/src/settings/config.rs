@@ -1,11 +1,12 @@
 //! Normalises config.json across versions of transformers.
 
 use samemodel_base::fault::Result;
+use samemodel_tensor::model::HeadTie;
 use serde_json::Value;
 
 use super::document::Document;
 use super::package::Package;
-use super::tables::TYPES;
+use super::tables::{MODELS, TYPES};
 use super::value::{self, Fields};
 use super::{defaults, rope};
 
@@ -99,6 +100,21 @@ fn restore_tie_flag(config: &mut Fields) {
     {
         config.insert(KEY.into(), scales);
     }
+}
+
+/// `None` if neither the config nor its model type has the flag.
+pub fn head_tie(config: &Fields) -> Option<HeadTie> {
+    const KEY: &str = "tie_word_embeddings";
+    // transformers 5 writes `true` for every T5, even one with an untied head.
+    let is_off = |key| config.get(key) == Some(&Value::Bool(false));
+    if !is_off(KEY) && (is_off("scale_decoder_outputs") || never_ties(config)) {
+        return None;
+    }
+    let stated = config.get(KEY).or_else(|| value::at(config, &["text_config", KEY])).and_then(Value::as_bool);
+    let assumed = || MODELS.row(config.get("model_type")?.as_str()?)?.defaults.get(KEY)?.as_bool();
+    let architecture = config.get("architectures").and_then(|names| names[0].as_str());
+    let expects_head = architecture.is_some_and(|name| name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"));
+    stated.or_else(assumed).map(|tied| HeadTie { scope: String::new(), tied, explicit: stated.is_some(), expects_head })
 }
 
 /// Whether this is mT5, whose published models all have an untied head.

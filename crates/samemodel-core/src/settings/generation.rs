@@ -9,7 +9,7 @@ use super::package::Package;
 use super::tables::LIBRARIES;
 use super::value::Fields;
 
-const FILE: &str = "generation_config.json";
+pub const FILE: &str = "generation_config.json";
 
 /// Whether this is one of the options that config.json used to hold.
 pub fn is_option(key: &str) -> bool {
@@ -32,10 +32,14 @@ pub fn end_tokens(package: &Package) -> Result<Vec<u64>> {
     Ok(ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice).iter().filter_map(Value::as_u64).collect())
 }
 
+fn read_side(package: &Package, config: Option<&mut Document>) -> Result<Document> {
+    Ok(document(package.object(FILE)?, config))
+}
+
 /// As in transformers, generation_config.json alone counts if it exists. Otherwise the options are moved out of
 /// `config`.
-fn read_side(package: &Package, config: Option<&mut Document>) -> Result<Document> {
-    let (file, mut fields, fallback) = match (package.object(FILE)?, config) {
+pub fn document(stored: Option<Fields>, config: Option<&mut Document>) -> Document {
+    let (file, mut fields, fallback) = match (stored, config) {
         (None, Some(config)) if config.fields.contains_key("model_type") => {
             let (options, rest): (Fields, Fields) =
                 std::mem::take(&mut config.fields).into_iter().partition(|(key, _)| is_option(key));
@@ -46,9 +50,9 @@ fn read_side(package: &Package, config: Option<&mut Document>) -> Result<Documen
     };
     fields.retain(|_, value| !value.is_null());
     config::normalise_token_ids(&mut fields);
-    Ok(Document::new(file, fields, move |_, path| {
+    Document::new(file, fields, move |_, path| {
         fallback.as_ref().and_then(|config| from_config(config, path)).map_or_else(|| unset(path), Unset::Is)
-    }))
+    })
 }
 
 fn from_config(config: &Document, path: &[&str]) -> Option<Value> {

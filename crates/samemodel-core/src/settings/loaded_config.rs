@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use samemodel_base::bytes::Folder;
 use samemodel_base::fault::Result;
 use samemodel_formats::json;
-use samemodel_tensor::model::Dtype;
+use samemodel_tensor::model::{Dtype, HeadTie};
 use serde_json::Value;
 
 use super::config;
@@ -17,6 +17,9 @@ use super::value::{self, Fields};
 #[derive(Clone)]
 pub struct Config {
     pub(super) document: Arc<Document>,
+    pub head_tie: Option<HeadTie>,
+    /// What a live model would save as generation_config.json.
+    pub(super) generation: Option<Fields>,
     /// A cache, since thousands of tensors look up the same few keys.
     known: Arc<Mutex<HashMap<String, Option<Value>>>>,
 }
@@ -28,13 +31,19 @@ impl Config {
         Ok(Package::open(folder)?.object(Self::FILE)?.map(Self::of))
     }
 
-    /// Parses the config of a live model.
-    pub fn parse(label: &str, text: &str) -> Result<Self> {
-        Ok(Self::of(json::parse(label, text)?.as_object().cloned().unwrap_or_default()))
+    /// Parses the config of a live model, and its generation config if it can generate.
+    pub fn parse(label: &str, config: &str, generation: Option<&str>) -> Result<Self> {
+        let fields = |text| json::parse(label, text).map(|it| it.as_object().cloned().unwrap_or_default());
+        Ok(Self { generation: generation.map(fields).transpose()?, ..Self::of(fields(config)?) })
     }
 
     fn of(fields: Fields) -> Self {
-        Self { document: Arc::new(config::document(fields)), known: Arc::default() }
+        Self {
+            head_tie: config::head_tie(&fields),
+            generation: None,
+            document: Arc::new(config::document(fields)),
+            known: Arc::default(),
+        }
     }
 
     fn text(&self, key: &str) -> Option<&str> {

@@ -8,17 +8,19 @@ mod code;
 pub mod comparison;
 pub mod config;
 mod defaults;
+mod diffusers;
 pub mod document;
 mod generation;
 mod ignore;
 mod loaded_config;
-pub mod markers;
 mod numbers;
 mod others;
 pub mod package;
+mod peft;
 mod preprocessor;
 mod rope;
 mod sentence;
+mod stored;
 pub mod tables;
 pub mod template;
 #[cfg(test)]
@@ -26,32 +28,21 @@ mod tests;
 pub mod tokenizer;
 pub mod value;
 
-use std::collections::BTreeMap;
-
 use itertools::Itertools;
 use samemodel_base::bytes::Folder;
 use samemodel_base::fault::{Code, Result};
-use serde_json::Value;
 
 pub use self::check::{Checked, check};
 use self::comparison::Comparison;
+pub use self::diffusers::compare_markers;
 use self::document::Document;
 pub use self::loaded_config::Config;
 use self::package::Package;
 pub use self::sentence::is_config as is_sentence_config;
+pub use self::stored::compare_stored;
 pub use self::tables::TYPES;
 pub use self::value::same as same_value;
 use crate::report::Finding;
-
-/// Whether the embedding and the head share their weights, by config.json.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TieFlag {
-    pub tied: bool,
-    /// False when `tied` is only the default of the model type.
-    pub explicit: bool,
-    /// The config names a decoder with a language-model head.
-    pub expects_head: bool,
-}
 
 /// What the user allows to differ.
 #[derive(Clone, Copy, Default)]
@@ -91,24 +82,29 @@ pub fn compare(source: &Folder, export: &Folder, allowances: &Allowances) -> Res
         }]);
     }
     let mut comparison = allowances.comparison();
-    compare_folder(&mut comparison, "", packages, None)?;
+    compare_folder(&mut comparison, "", packages, None, &[None, None])?;
+    let pipelines = package::both(packages, diffusers::pipeline_class)?;
     let parts = package::both(packages, parts)?.into_iter().flatten().flatten();
     for (name, stage) in parts.filter(|(name, _)| !name.is_empty()).unique_by(|(name, _)| name.clone()) {
         let packages = [&source.component(&name)?, &export.component(&name)?];
-        compare_folder(&mut comparison, &format!("{name}/"), packages, stage.as_deref())?;
+        compare_folder(&mut comparison, &format!("{name}/"), packages, stage.as_deref(), &pipelines)?;
     }
     Ok(comparison.finish())
 }
 
-/// `stage` is the class of a sentence-transformers stage.
+/// `stage` is the class of a sentence-transformers stage, and `pipelines` are the classes that load the folders.
 fn compare_folder(
     comparison: &mut Comparison,
     prefix: &str,
     packages: [&Package; 2],
     stage: Option<&str>,
+    pipelines: &[Option<String>; 2],
 ) -> Result<()> {
     comparison.enter(prefix, packages);
     let mut configs = config::without_non_model_keys(package::both(packages, config::read)?);
+    for (config, pipeline) in configs.iter_mut().zip(pipelines) {
+        config.iter_mut().zip(pipeline).for_each(|(config, class)| diffusers::as_read_by(class, &mut config.fields));
+    }
     let is_of_a_library = |config: &Option<Document>| {
         let fields = config.iter().map(|config| &config.fields).next();
         fields.is_none_or(|it| {
@@ -130,66 +126,33 @@ fn compare_folder(
     template::compare(comparison, packages)?;
     preprocessor::compare(comparison, packages)?;
     sentence::compare(comparison, packages, &configs)?;
+    peft::compare(comparison, packages)?;
+    diffusers::compare(comparison, packages)?;
     others::compare(comparison, packages, has_known_loader && stage.is_none())?;
     code::compare(comparison, packages, has_known_loader)
 }
 
-/// For a live model, which has a config and no files.
-pub fn compare_configs(configs: [&Config; 2], allowances: &Allowances) -> Vec<Finding> {
+/// For a live model, which has configs and no files. A side with a folder has its generation config there.
+pub fn compare_configs(sides: [(&Config, Option<&Folder>); 2], allowances: &Allowances) -> Result<Vec<Finding>> {
     let mut comparison = allowances.comparison();
     comparison.read(Config::FILE);
-    let mut documents = config::without_non_model_keys(configs.map(|config| Some((*config.document).clone())));
+    let mut documents = config::without_non_model_keys(sides.map(|(config, _)| Some((*config.document).clone())));
+    if sides.iter().all(|(config, folder)| config.generation.is_some() || folder.is_some()) {
+        let mut read = |side: usize| -> Result<Document> {
+            let stored = match sides[side] {
+                (_, Some(folder)) => Package::open(folder)?.object(generation::FILE)?,
+                (config, None) => config.generation.clone(),
+            };
+            Ok(generation::document(stored, documents[side].as_mut()))
+        };
+        comparison.read(generation::FILE);
+        comparison.documents([&read(0)?, &read(1)?]);
+    }
     for document in documents.iter_mut().flatten() {
         document.fields.retain(|key, _| key != "dtype" && !generation::is_option(key));
     }
     comparison.required(Config::FILE, &documents);
-    comparison.finish()
-}
-
-const LORA: &str = "lora_adapter_metadata";
-
-/// What diffusers assumes for a LoRA that has lost the `stated` metadata: ranks come from its tensors, and each alpha
-/// equals its rank. A key may start with the name of a component.
-fn lora_without_metadata(stated: &value::Fields) -> value::Fields {
-    let assumed = |(key, value): (&String, &Value)| {
-        let name = samemodel_base::names::last_segment(key);
-        let sibling = |other: &str| stated.get(&format!("{}{other}", &key[..key.len() - name.len()])).cloned();
-        let assumed = match name {
-            "lora_alpha" => sibling("r").unwrap_or_default(),
-            "alpha_pattern" => sibling("rank_pattern").unwrap_or_default(),
-            "use_rslora" | "fan_in_fan_out" => false.into(),
-            _ => value.clone(),
-        };
-        (key.clone(), assumed)
-    };
-    stated.iter().map(assumed).collect()
-}
-
-/// Compares what the weights files say in their own metadata. Each value may itself be JSON.
-pub fn compare_stored(stored: [&BTreeMap<String, String>; 2], allowances: &Allowances) -> Vec<Finding> {
-    let mut comparison = allowances.comparison();
-    let documents = stored.map(|stored| {
-        let fields = stored.iter().map(|(key, text)| {
-            let mut value = serde_json::from_str(text).unwrap_or_else(|_| Value::from(text.as_str()));
-            // These are sets, written in any order.
-            if let Value::Object(fields) = &mut value {
-                let sets = fields.keys().filter(|key| key.ends_with("_modules")).cloned().collect_vec();
-                sets.iter().for_each(|key| value::sort_set(fields, key));
-            }
-            (key.clone(), value)
-        });
-        Document::new("safetensors metadata", fields.collect(), |_, _| document::Unset::Matters)
-    });
-    let documents = [0, 1].map(|side| match documents[1 - side].fields.get(LORA) {
-        Some(Value::Object(stated)) if !documents[side].fields.contains_key(LORA) => {
-            let mut document = documents[side].clone();
-            document.fields.insert(LORA.to_owned(), lora_without_metadata(stated).into());
-            document
-        }
-        _ => documents[side].clone(),
-    });
-    comparison.documents(documents.each_ref());
-    comparison.finish().into_iter().filter(|finding| finding.verdict.is_some()).collect()
+    Ok(comparison.finish())
 }
 
 /// A subfolder, with its class if it is a stage of sentence-transformers.
@@ -197,9 +160,8 @@ type Part = (String, Option<String>);
 
 /// The subfolders that model_index.json or modules.json names.
 fn parts(package: &Package) -> Result<Option<Vec<Part>>> {
-    if let Some(index) = package.object("model_index.json")? {
-        let parts = index.into_iter().filter(|(name, class)| class[0].is_string() && !name.starts_with('_'));
-        return Ok(Some(parts.map(|(name, _)| (name, None)).collect()));
+    if let Some(names) = diffusers::components(package)? {
+        return Ok(Some(names.into_iter().map(|name| (name, None)).collect()));
     }
     Ok(sentence::stages(package)?.map(|stages| stages.into_iter().map(|(path, class)| (path, Some(class))).collect()))
 }
@@ -222,20 +184,4 @@ pub fn is_package(folder: &Folder) -> Result<bool> {
 /// Whether [`compare`] reads a file of this name.
 pub fn is_settings_file(name: &str) -> bool {
     package::Format::of(name.rsplit(['/', '\\']).next().unwrap_or(name)).is_some()
-}
-
-/// `None` without a config.json, or if neither it nor its model type has the flag.
-pub fn ties_word_embeddings(folder: &Folder) -> Result<Option<TieFlag>> {
-    const KEY: &str = "tie_word_embeddings";
-    let Some(config) = Package::open(folder)?.object("config.json")? else { return Ok(None) };
-    // transformers 5 writes `true` for every T5, even one with an untied head.
-    let is_off = |key| config.get(key) == Some(&Value::Bool(false));
-    if !is_off(KEY) && (is_off("scale_decoder_outputs") || config::never_ties(&config)) {
-        return Ok(None);
-    }
-    let stated = config.get(KEY).or_else(|| value::at(&config, &["text_config", KEY])).and_then(Value::as_bool);
-    let assumed = || tables::MODELS.row(config.get("model_type")?.as_str()?)?.defaults.get(KEY)?.as_bool();
-    let architecture = config.get("architectures").and_then(|names| names[0].as_str());
-    let expects_head = architecture.is_some_and(|name| name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"));
-    Ok(stated.or_else(assumed).map(|tied| TieFlag { tied, explicit: stated.is_some(), expects_head }))
 }

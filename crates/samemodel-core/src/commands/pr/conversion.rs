@@ -4,9 +4,7 @@ use foldhash::HashSet;
 use itertools::Itertools;
 use samemodel_base::bytes::{Folder, Store, with_threads_for};
 use samemodel_base::fault::{Code, Result};
-use samemodel_formats::json;
 use samemodel_store::Snapshot;
-use serde_json::Value;
 
 use super::changes::{self, Change, Changes};
 use crate::commands::comparer::Comparer;
@@ -104,7 +102,7 @@ impl Conversion {
                 format!("{} leads to weights in the format `{}`, not safetensors.", self.path(), input.format);
             report.findings.push(Finding::different(Code::NotSafetensors, message));
         }
-        report.findings.extend(self.index_faults(&source, &export)?);
+        report.findings.extend(self.index_faults(&source, &export));
         comparer.weights(&source, &export, &mut report)?;
         report.findings.extend(loadable::examine(&export, true, &comparer.meter)?);
         report.findings.extend(loadable::casts(&source, &export, comparer.options.allow_cast, &comparer.meter)?);
@@ -124,12 +122,9 @@ impl Conversion {
     }
 
     /// An index must not list unrelated files as shards, or make a loader cast the weights.
-    fn index_faults(&self, source: &Package, export: &Package) -> Result<Vec<Finding>> {
+    fn index_faults(&self, source: &Package, export: &Package) -> Vec<Finding> {
         let ((folder, set), path) = (&self.export, self.path());
-        let [index, shards @ ..] = &export.files[..] else { return Ok(Vec::new()) };
-        if !set.is_index() {
-            return Ok(Vec::new());
-        }
+        let (Some(metadata), [_, shards @ ..]) = (&export.index_metadata, &export.files[..]) else { return Vec::new() };
         let inside = format!("{}/", folder.name());
         let is_own = |name: &&str| {
             let file = name.strip_prefix(&inside).filter(|file| !file.contains('/') && file.ends_with(".safetensors"));
@@ -145,25 +140,16 @@ impl Conversion {
                 )
             })
             .collect_vec();
-        let metadata = json::read(&**index)?["metadata"].take();
-        let before = if self.source.1.is_index() {
-            json::read(&*source.files[0])?["metadata"]["dtype"].take()
-        } else {
-            Value::Null
-        };
-        if !metadata.is_object() {
-            findings.push(Finding::broken(
-                Code::IndexMetadata,
-                format!("{path} has no `metadata`, which transformers needs."),
-            ));
-        } else if !metadata["dtype"].is_null() && metadata["dtype"] != before {
+        findings.extend(export.index_fault());
+        let before = source.index_metadata.as_ref().map(|it| &it["dtype"]);
+        if !metadata["dtype"].is_null() && Some(&metadata["dtype"]) != before {
             let message = format!(
                 "{path} sets the dtype {}, to which a loader may cast the weights. Remove that key.",
                 metadata["dtype"]
             );
             findings.push(Finding::different(Code::IndexMetadata, message));
         }
-        Ok(findings)
+        findings
     }
 }
 

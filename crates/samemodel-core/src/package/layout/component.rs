@@ -8,7 +8,7 @@ use samemodel_formats as formats;
 use samemodel_formats::Signature;
 
 use super::file_names;
-use crate::loaders::Loader;
+use crate::loaders::{self, ADAPTER_CONFIG, Clues, Loader};
 use crate::package::{Family, Selection, WeightSet};
 use crate::report::Finding;
 use crate::settings::{self, Config};
@@ -18,9 +18,11 @@ const MOST_SNIFFED: usize = 64;
 #[derive(Clone)]
 pub struct Component {
     pub folder: Folder,
-    pub loader: Loader,
+    pub loader: &'static dyn Loader,
+    pub config: Option<Config>,
     /// Put before each name: empty, or the subfolder and a dot.
     pub prefix: String,
+    pub has_adapter: bool,
     pub chosen: Vec<WeightSet>,
     /// Files that may hold more of the model, such as a head or an adapter.
     pub side_files: Vec<WeightSet>,
@@ -43,8 +45,11 @@ impl Component {
     ) -> Result<Self> {
         let files = file_names(listing).collect_vec();
         let config = files.contains(&Config::FILE).then(|| Config::read(&folder)).transpose()?.flatten();
+        let sets = WeightSet::among(files.iter().copied(), selection.variant);
         let mut component = Self {
-            loader: Loader::of(&files, config.as_ref()),
+            loader: Clues { files: &files, config: config.as_ref(), is_stage: is_stage && !sets.is_empty() }.loader(),
+            config,
+            has_adapter: files.contains(&ADAPTER_CONFIG),
             folder,
             prefix: path.replace('/', "."),
             chosen: Vec::new(),
@@ -54,13 +59,9 @@ impl Component {
             path: path.to_owned(),
             ggufs: files.iter().filter(|name| is_gguf(name)).map(|&name| name.to_owned()).collect(),
         };
-        let sets = WeightSet::among(files.iter().copied(), selection.variant);
-        if is_stage && component.loader == Loader::Unknown && !sets.is_empty() {
-            component.loader = Loader::Sentence;
-        }
         // A pipeline's root may hold single-file copies of the whole, which its loader does not read.
-        if component.loader != Loader::Pipeline {
-            component.choose(&sets, config.as_ref(), selection)?;
+        if !component.loader.is_pipeline() {
+            component.choose(&sets, selection)?;
             component.find_side_files(&sets, &files, selection)?;
         }
         let is_read = |set: &WeightSet| {
@@ -71,8 +72,12 @@ impl Component {
         Ok(component)
     }
 
-    fn choose(&mut self, sets: &[WeightSet], config: Option<&Config>, selection: &Selection) -> Result<()> {
-        if let Some(named) = config.and_then(Config::weights_file).filter(|_| self.loader == Loader::Transformers) {
+    fn named_file(&self) -> Option<&str> {
+        self.loader.named_file(self.config.as_ref()?)
+    }
+
+    fn choose(&mut self, sets: &[WeightSet], selection: &Selection) -> Result<()> {
+        if let Some(named) = self.named_file() {
             if self.folder.open_if_present(named)?.is_none() {
                 let message =
                     format!("transformers_weights names {named}, but {} has no such file.", self.folder.name());
@@ -113,7 +118,7 @@ impl Component {
         }
         // A trainer writes the config beside a checkpoint that it reads itself.
         if self.chosen.first().is_some_and(|set| set.family == Family::Distributed) {
-            self.loader = Loader::Unknown;
+            self.loader = loaders::UNKNOWN;
         }
         self.unloadable = (!self.chosen.is_empty() && !self.loader.files().is_empty()).then(|| self.nothing_to_load());
         Ok(())
@@ -135,11 +140,10 @@ impl Component {
     /// Finds the weight files that are not another form of the chosen ones.
     fn find_side_files(&mut self, sets: &[WeightSet], files: &[&str], selection: &Selection) -> Result<()> {
         let Some(first) = self.chosen.first().filter(|set| set.family != Family::Distributed) else { return Ok(()) };
-        let has_adapter = files.contains(&"adapter_config.json");
         let by_variant = sets.iter().sorted_by_key(|set| set.variant != first.variant);
         for set in by_variant.filter(|set| set.variant.is_none() || set.variant == first.variant) {
             let is_another_form = self.chosen.iter().chain(&self.side_files).any(|it| it.stem == set.stem)
-                || if set.is_adapter() { !has_adapter } else { set.is_a_whole_model() };
+                || if set.is_adapter() { !self.has_adapter } else { set.is_a_whole_model() };
             let is_part = !is_another_form && !set.is_training_state() && set.family != Family::Distributed;
             if is_part
                 && selection.was_read(&format!("{}{}", self.path, set.files[0])) != Some(false)
@@ -152,7 +156,7 @@ impl Component {
         let claimed: HashSet<&str> = sets.iter().flat_map(|set| &set.files).map(String::as_str).collect();
         let is_unclaimed = |name: &&&str| {
             let is_known = claimed.contains(**name) || is_gguf(name) || settings::is_settings_file(name);
-            self.loader == Loader::Unknown && !is_known && !name.starts_with('.')
+            !self.loader.is_known() && !is_known && !name.starts_with('.')
         };
         for name in files.iter().filter(is_unclaimed).take(MOST_SNIFFED) {
             let signature = self.folder.open(name).and_then(|file| formats::sniff(&file));
@@ -176,7 +180,7 @@ impl Component {
                 let is_base =
                     |set: &WeightSet| set.is_what_loaders_seek() && !set.is_adapter() && set.stem != "consolidated";
                 let same_role =
-                    first.stem == set.stem || is_base(set) && (is_base(first) || self.loader == Loader::Transformers);
+                    first.stem == set.stem || is_base(set) && (is_base(first) || self.named_file().is_some());
                 same_role && first.variant == set.variant && !is_covered
             })
         };

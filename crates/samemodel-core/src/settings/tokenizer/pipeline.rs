@@ -96,10 +96,16 @@ fn rest(whole: &Fields) -> Document {
     if let Some(Value::Object(model)) = fields.get_mut("model") {
         model.retain(|_, value| *value != "" && !value.is_null());
     }
+    // Padding to the longest of a batch leaves each text's ids as they are. Its side is compared as `padding_side`.
+    fields
+        .retain(|key, it| key != "padding" || it["strategy"] != "BatchLongest" || !it["pad_to_multiple_of"].is_null());
     Document::new(WHOLE, fields, |_, path| match *path {
         ["model", "byte_fallback" | "ignore_merges" | "fuse_unk"] => Unset::Is(false.into()),
         ["model", "dropout"] => Unset::Is(0.into()),
         ["truncation", "direction"] => Unset::Is("Right".into()),
+        ["truncation", "stride" | "strategy"] | ["padding", "direction" | "pad_id" | "pad_type_id" | "pad_token"] => {
+            Unset::Harmless
+        }
         _ => Unset::Matters,
     })
 }
