@@ -1,6 +1,7 @@
 """Builds a model class on the meta device under many configs, and records the tensors that each one gives it."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -57,6 +58,9 @@ class Subject(Protocol):
 
     def describe(self, model: Any) -> tuple[dict[str, Any], Any]:
         """The entries for the models inside it, by name, and its `Run.facts`."""
+
+    def seeds(self) -> Iterator[list[Values]]:
+        """Changes that one probe cannot reach from the default config. Of each list, the first that builds counts."""
 
     def keeps(self, key: str, value: object) -> bool:
         """Whether a config that is given this value ends up with it."""
@@ -132,6 +136,9 @@ def explore(subject: Subject) -> list[Run]:
     runs = [small, default, *filter(None, (attempt(subject, it) for it in _resized(small, counts)))]
     tried: set[Any] = set()
     bases = [small, default]
+    for alternatives in subject.seeds():
+        built = (attempt(subject, small.values | changes) for changes in alternatives)
+        runs.extend(itertools.islice(filter(None, built), 1))
     for base in bases:
         for reason, key, value in _probes(base):
             probe = reason, key, repr(value)

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import diffusers
@@ -32,6 +34,27 @@ class Subject:
 
     def describe(self, model: Any) -> tuple[dict[str, Any], Any]:
         return {}, None
+
+    def seeds(self) -> Iterator[list[Values]]:
+        """Many defaults have one block, or none of the parts that published models have."""
+        lists = {key: it for key, it in self.defaults.items() if isinstance(it, list | tuple) and it}
+        for key in (key for key in lists if re.search("channels$|dim_mult", key) and type(lists[key][0]) is int):
+            # Some lists have an item for each gap between blocks.
+            alike, wider = ([it for it in lists if len(lists[key]) - len(lists[it]) in gaps] for gaps in ([0], [0, 1]))
+            for factors in [(2,), (1, 2), (2, 4, 4), (2, 1, 3)]:
+                grown = {it: type(value)([*value, *value[-1:] * len(factors)]) for it, value in lists.items()}
+                grown[key] = type(lists[key])([*lists[key], *(lists[key][-1] * it for it in factors)])
+                per_block = [it for it in alike if re.search("block|layers", it)]
+                yield [{it: grown[it] for it in (key, *keys)} for keys in (alike, per_block, wider)]
+        for key in (key for key in lists if key.endswith("block_types")):
+            yield [{it: value[::-1] for it, value in lists.items() if it.endswith("block_types")}]
+            yield [{key: lists[key][-1:] * len(lists[key])}]
+        source = inspect.getsource(inspect.getmodule(self.cls) or self.cls)
+        open_sizes = {key: 16 for key, it in self.defaults.items() if it is None and key.endswith("_dim")}
+        for key in (key for key, it in self.defaults.items() if it is None or isinstance(it, str)):
+            for choice in dict.fromkeys(re.findall(rf'\b{key} == "([\w-]+)"', source)):
+                of_its_own = {it: 16 for it in open_sizes if re.search("addition|projection", it)}
+                yield [{key: choice} | sizes for sizes in ({}, of_its_own, open_sizes)]
 
     def keeps(self, key: str, value: object) -> bool:
         return True

@@ -1,7 +1,8 @@
 """Records which tensors each class of the installed transformers and diffusers needs, and how their loaders rename.
 
     python tools/make_class_tables.py            # about an hour on two cores
-    python tools/make_class_tables.py llama t5   # prints the rows of these model types or diffusers classes
+    python tools/make_class_tables.py llama t5   # renews the rows of these model types or diffusers classes
+    python tools/make_class_tables.py diffusers  # or of all its classes
 
 docs/architecture.md describes the tables.
 """
@@ -40,6 +41,22 @@ def lines(rows: dict[str, Any]) -> str:
     return "".join(f"{name}\t{json.dumps(rows[name], separators=(',', ':'))}\n" for name in sorted(rows))
 
 
+def stored(table: str) -> dict[str, Any]:
+    rows = (line.split("\t", 1) for line in (TABLES / f"{table}.tsv").read_text(encoding="utf-8").splitlines())
+    return {name: json.loads(row) for name, row in rows}
+
+
+def in_use(modules: dict[str, Any], members: list[Any]) -> dict[str, Any]:
+    used: dict[str, Any] = {}
+    for member in members:
+        if isinstance(member, dict):
+            members.append(member.get("is", member.get("each")))
+        elif isinstance(member, str) and member in modules and member not in used:
+            used[member] = modules[member]
+            members.extend(used[member].values())
+    return used
+
+
 def main() -> None:
     logging.disable(logging.CRITICAL)
     # Tensors that still come out in another dtype are those that the loader does not cast.
@@ -47,18 +64,18 @@ def main() -> None:
     torch.set_num_threads(1)
     class_probes.keep_formulas_of_parameters()
     transformers_classes.trace_configs()
-    tables: Tables = {"conversions": transformers_classes.conversions()}
+    names = [it for word in sys.argv[1:] for it in (diffusers_classes.names() if word == "diffusers" else [word])]
+    tables = {table: stored(table) if names else {} for table in ("modules", "classes", "types")}
+    tables["conversions"] = transformers_classes.conversions()
     with multiprocessing.get_context("fork").Pool() as pool:
-        for found in pool.imap(tables_of, sys.argv[1:] or [*transformers_classes.names(), *diffusers_classes.names()]):
+        for found in pool.imap(tables_of, names or [*transformers_classes.names(), *diffusers_classes.names()]):
             for table, rows in found.items():
                 tables.setdefault(table, {}).update(rows)
     print(lines(tables.pop("untraced")), end="")
     tables["types"]["*"] = {"reads": transformers_classes.keys_that_shared_code_reads()}
+    tables["modules"] = in_use(tables["modules"], [row["tensors"] for row in tables["classes"].values()])
     for table, rows in tables.items():
-        if not sys.argv[1:]:
-            (TABLES / f"{table}.tsv").write_text(lines(rows), encoding="utf-8", newline="\n")
-        elif table != "conversions":
-            print(lines(rows), end="")
+        (TABLES / f"{table}.tsv").write_text(lines(rows), encoding="utf-8", newline="\n")
         print(f"{table}: {len(rows)} rows")
 
 

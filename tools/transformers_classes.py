@@ -128,6 +128,9 @@ class Subject:
         ties = model.all_tied_weights_keys.items()
         return inner, [tie for tie in ties if not any(all(it.startswith(place) for it in tie) for place in below)]
 
+    def seeds(self) -> Iterator[list[Values]]:
+        return iter(())
+
     def keeps(self, key: str, value: object) -> bool:
         place, _, key = key.rpartition(".")
         with contextlib.suppress(Exception):  # A config may refuse a value in any way.

@@ -99,9 +99,7 @@ def trials(binary, seeds, work):
         shutil.copytree(source, export)
         story, is_meant_harmless = mutate(random.Random(seed), export)
         loader = loader_says(subject, export, expected[name])
-        # `check` does not know which model an adapter was made for.
-        is_checked = loader == "not loaded" and not (export / "adapter_config.json").exists()
-        check = report("check", export) if is_checked else None
+        check = report("check", export) if loader == "not loaded" else None
         yield Trial(
             f"seed {seed}, {name}: {story}", loader, is_meant_harmless, report("compare", source, export), check
         )

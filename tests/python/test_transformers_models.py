@@ -146,3 +146,16 @@ def test_dynamic_rope_passes_after_a_long_input(tmp_path):
     model(torch.ones(1, 9, dtype=torch.long))
     assert not torch.equal(model.model.rotary_emb.inv_freq, model.model.rotary_emb.original_inv_freq)
     samemodel.assert_same(model, tmp_path)
+
+
+def test_a_live_generation_config_is_compared_with_the_folders(tmp_path):
+    model, twin = small("llama"), small("llama")
+    model.save_pretrained(tmp_path)
+    model.generation_config.eos_token_id = [2, 3]
+    for report in (samemodel.compare(model, other) for other in (tmp_path, twin)):
+        assert (report.verdict, "eos_token_id" in str(report)) == ("different", True)
+    model.save_pretrained(tmp_path)
+    samemodel.assert_same(model, tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    samemodel.assert_same(tmp_path, twin)
+    assert samemodel.compare(tmp_path, model).verdict == "different"

@@ -11,6 +11,12 @@ import huggingface_hub
 
 GPT2 = "openai-community/gpt2"
 T5 = "google-t5/t5-small"
+BERT = "google-bert/bert-base-uncased"
+WHISPER = "openai/whisper-tiny"
+VIT = "google/vit-base-patch16-224"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+#: Saved by old releases, some with buffers that today's drop.
+OLD_MODELS = [GPT2, BERT, WHISPER, VIT, MINILM]
 
 PACKAGE_FILES = ["model.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 
@@ -22,7 +28,7 @@ LARGE_FLIP = ("copies.8.transformer.h.11.mlp.c_proj.weight", (3071, 767))
 @functools.cache
 def published(repo: str) -> Path:
     """The model's snapshot in the Hub cache, whose files are symlinks."""
-    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=PACKAGE_FILES, ignore_patterns=["*/*"]))
+    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=PACKAGE_FILES, ignore_patterns=["onnx/*", "openvino/*", "coreml/*", "runs/*"]))
 
 
 def once(path: Path, write: Callable[[Path], object]) -> Path:
@@ -113,6 +119,11 @@ def saved_again(work: Path, repo: str, processor: str) -> Path:
     def write(folder: Path) -> None:
         import transformers
 
+        if processor == "SentenceTransformer":
+            import sentence_transformers
+
+            sentence_transformers.SentenceTransformer(str(published(repo))).save(str(folder), create_model_card=False)
+            return
         load(repo).save_pretrained(folder)
         getattr(transformers, processor).from_pretrained(published(repo)).save_pretrained(folder)
 

@@ -18,7 +18,8 @@ from typing import Any
 import exports
 import prepare
 from gguf_conversions import gguf_bert, gguf_smollm
-from prepare import GPT2, T5, published
+from hub_conversions import hub_conversions
+from prepare import BERT, GPT2, MINILM, T5, VIT, WHISPER, published
 from quantized import quantized_onnx, quantized_smollm
 
 Report = dict[str, Any]
@@ -26,7 +27,6 @@ Report = dict[str, Any]
 Observation = tuple[str, object, object]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WHISPER = "openai/whisper-tiny"
 MOST_RULES_FOR_THE_PORT = 16
 
 # One model of each family, with the Auto class that saves its tokenizer or preprocessor.
@@ -36,12 +36,13 @@ FAMILIES = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoTokenizer",
     SMOLLM: "AutoTokenizer",
     WHISPER: "AutoProcessor",
-    "google-bert/bert-base-uncased": "AutoTokenizer",
+    BERT: "AutoTokenizer",
+    VIT: "ViTImageProcessorPil",
+    MINILM: "SentenceTransformer",
 }
 PUBLISHED = [
     *FAMILIES,
     "google/flan-t5-small",
-    "sentence-transformers/all-MiniLM-L6-v2",
     "facebook/dinov2-small",
     "microsoft/resnet-50",
     "timm/resnet18.a1_in1k",
@@ -157,7 +158,7 @@ def parity(trial: Trial) -> Iterator[Observation]:
 CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
     check.__name__.replace("_", "-"): check
     for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub, parity)
-} | {"gguf-smollm": gguf_smollm, "gguf-bert": gguf_bert}
+} | {"hub-conversions": hub_conversions, "gguf-smollm": gguf_smollm, "gguf-bert": gguf_bert}
 CHECKS |= {"quantized-smollm": quantized_smollm, "quantized-onnx": quantized_onnx}
 
 

@@ -35,6 +35,10 @@ def passes(line, **expected):
     return step(line, 0, PASSES, **expected)
 
 
+def both_ways(one, other, *outcome, **expected):
+    return (step(f"compare {a} {b}", *outcome, **expected) for a, b in ((one, other), (other, one)))
+
+
 def refused(line, *says, **expected):
     """For input that may fairly be called either damaged or beyond a limit."""
     return step(line, [1, 2], ["broken", "error"], says=list(says), **expected)

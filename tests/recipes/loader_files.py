@@ -280,3 +280,26 @@ def spare_folder_in_a_pipeline():
     yield passes("compare spare lean")
     yield passes("compare lean spare")
     yield step("compare spare other", 1, "different", codes=["unrelated"])
+
+
+@case
+def adapter_of_another_model():
+    """transformers applies an adapter that lies beside the weights, so it must fit them."""
+    model = decoder()
+    adapters = {
+        "own": model,
+        "shallower": decoder(num_hidden_layers=1),
+        "deeper": decoder(num_hidden_layers=3),
+        "wider": decoder(hidden_size=12),
+        "weightless": model,
+    }
+    for folder, base in adapters.items():
+        save_adapter(lora(base, "q_proj"), export(model, folder))
+    Path("weightless/adapter_model.safetensors").unlink()
+    assert loads("own", model) == "other"
+    yield step("check own", 0, "sound")
+    for folder, why in {"shallower": "no factors", "wider": "shape", "weightless": "no adapter_model"}.items():
+        assert loads(folder, model) == "broken"
+        yield step(f"check {folder}", 1, "broken", codes=["not-loaded"], says=[why])
+    # The loader drops the factors of the third layer.
+    yield step("check deeper", 1, "broken", codes=["not-loaded"], says=["no such module"])

@@ -180,3 +180,23 @@ def tokenizer_cut_short_on_both_sides():
     yield passes("compare whole copy")
     yield step("check cut-copy", 1, "broken", codes=["bad-json"])
     yield step("compare cut cut-copy", 1, "broken", says=[r"tokenizer\.json"], codes=["bad-json"])
+
+
+@case
+def truncation_left_by_a_call():
+    """A call's truncation stays in tokenizer.json, and cuts the text of each program that reads that file."""
+    backend = tk.Tokenizer(tk.models.WordLevel({"<unk>": 0, "<pad>": 1, "the": 2, "cat": 3}, "<unk>"))
+    backend.pre_tokenizer = tk.pre_tokenizers.Whitespace()
+    model, ids = decoder(), {}
+    calls = {"source": {}, "padded": {"padding": True}, "cut": {"truncation": True, "max_length": 2}}
+    calls["filled"] = {"padding": "max_length", "max_length": 9}
+    for folder, options in calls.items():
+        tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=copy.deepcopy(backend), pad_token="<pad>")
+        tokenizer(CORPUS, **options)
+        tokenizer.save_pretrained(export(model, folder))
+        ids[folder] = tk.Tokenizer.from_file(f"{folder}/tokenizer.json").encode(CORPUS[0]).ids
+    assert [folder for folder in calls if ids[folder] != ids["source"]] == ["cut", "filled"]
+    yield passes("compare source padded")
+    yield step("compare source cut", 1, "different", codes=["tokenizer"], says=["truncation.max_length is 2"])
+    yield step("compare source filled", 1, "different", codes=["tokenizer"], says=["padding"])
+    yield passes("compare source cut --ignore-setting truncation")

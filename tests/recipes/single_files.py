@@ -1,6 +1,7 @@
 """The single files of diffusion models and their LoRAs, held against what diffusers makes of them."""
 
 import copy
+import itertools
 import json
 import types
 
@@ -12,11 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from family_kit import only_honest_rules_pass, renamed
-from kit import FAILS, case, passes, prefixed, save_st, step, write_json
+from kit import FAILS, both_ways, case, differs, passes, prefixed, save_st, step, write_json
 from loader_kit import export, shaken
 
 WIDTH = 6
 LORA_HEADER = "lora_adapter_metadata"
+KINDS = list(enumerate(["resnets", "attentions"]))
 LDM_NAMES = [
     (r"^time_embedding\.linear_1", "time_embed.0"),
     (r"^time_embedding\.linear_2", "time_embed.2"),
@@ -29,8 +31,8 @@ LDM_NAMES = [
     (r"(resnets\.\d)\.conv2", r"\1.out_layers.3"),
     ("time_emb_proj", "emb_layers.1"),
     ("conv_shortcut", "skip_connection"),
-    (r"^down_blocks\.0\.resnets\.0", "input_blocks.1.0"),
-    (r"^up_blocks\.0\.resnets\.(\d)", r"output_blocks.\1.0"),
+    (r"^add_embedding\.linear_1", "label_emb.0.0"),
+    (r"^add_embedding\.linear_2", "label_emb.0.2"),
     (r"^mid_block\.resnets\.0", "middle_block.0"),
     (r"^mid_block\.attentions\.0", "middle_block.1"),
     (r"^mid_block\.resnets\.1", "middle_block.2"),
@@ -48,13 +50,14 @@ def flux():
         joint_attention_dim=5,
         pooled_projection_dim=3,
         axes_dims_rope=(2, 2, 2),
+        guidance_embeds=True,
     )
     return shaken(model)
 
 
 def flux_agrees(one, other):
     image, text, pooled, *ids = (torch.randn(shape) for shape in [(1, 4, 4), (1, 3, 5), (1, 3), (4, 3), (3, 3)])
-    outputs = (model.eval()(image, text, pooled, torch.tensor([0.5]), *ids).sample for model in (one, other))
+    outputs = (model.eval()(image, text, pooled, torch.tensor([0.5]), *ids, torch.ones(1)).sample for model in (one, other))
     return torch.allclose(*outputs, atol=1e-5)
 
 
@@ -65,6 +68,8 @@ def flux_original():
         "txt_in": (WIDTH, 5),
         "time_in.in_layer": (WIDTH, 256),
         "time_in.out_layer": (WIDTH, WIDTH),
+        "guidance_in.in_layer": (WIDTH, 256),
+        "guidance_in.out_layer": (WIDTH, WIDTH),
         "vector_in.in_layer": (WIDTH, 3),
         "vector_in.out_layer": (WIDTH, WIDTH),
         "final_layer.linear": (4, WIDTH),
@@ -105,9 +110,23 @@ def unet_and_single_file():
         attention_head_dim=1,
         transformer_layers_per_block=2,
     )
-    state = renamed(shaken(model).state_dict(), *LDM_NAMES)
+    return model, ldm_unet(shaken(model))
+
+
+def ldm_unet(model):
+    """The UNet as latent diffusion names it, which numbers the layers of all blocks in one run."""
+    names, inputs, outputs = [], itertools.count(1), itertools.count()
+    for at, block in enumerate(model.down_blocks):
+        for layer, number in zip(range(len(block.resnets)), inputs, strict=False):
+            names += [(rf"^down_blocks\.{at}\.{kind}\.{layer}", f"input_blocks.{number}.{place}") for place, kind in KINDS]
+        names.append((rf"^down_blocks\.{at}\.downsamplers\.0\.conv", f"input_blocks.{next(inputs)}.0.op"))
+    for at, block in enumerate(model.up_blocks):
+        for layer, number in zip(range(len(block.resnets)), outputs, strict=False):
+            names += [(rf"^up_blocks\.{at}\.{kind}\.{layer}", f"output_blocks.{number}.{place}") for place, kind in KINDS]
+        names.append((rf"^up_blocks\.{at}\.upsamplers\.0", f"output_blocks.{number}.{1 + hasattr(block, 'attentions')}"))
+    state = renamed(model.state_dict(), *LDM_NAMES[:-1], *names, LDM_NAMES[-1])
     assert equal_states(from_ldm(state, model), model.state_dict())
-    return model, state
+    return state
 
 
 def from_ldm(state, model, **options):
@@ -129,7 +148,14 @@ def flux_single_file():
         model.load_state_dict(weights)
         export(model, folder)
     assert not flux_agrees(*(type(model).from_pretrained(folder) for folder in ("honest", "copied")))
-    yield from only_honest_rules_pass("flux.safetensors", "honest", "copied", "norm_out.linear.weight")
+    blamed = {"norm_out.linear.weight": differs()}
+    yield from both_ways("flux.safetensors", "honest", 0, "equivalent", counts={"missing": 0, "extra": 0})
+    yield from both_ways("flux.safetensors", "copied", 1, "different", counts={"different": 2}, entries=blamed)
+    save_st(prefixed(state, "model.diffusion_model."), "prefixed.safetensors")
+    yield passes("compare prefixed.safetensors honest")
+    # Without a loader on either side, only rules can pair the names.
+    files = (f"{folder}/diffusion_pytorch_model.safetensors" for folder in ("honest", "copied"))
+    yield from only_honest_rules_pass("flux.safetensors", *files, "norm_out.linear.weight")
 
 
 @case

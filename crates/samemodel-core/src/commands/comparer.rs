@@ -6,7 +6,7 @@ use samemodel_tensor::measure::{Meter, Tolerance};
 use samemodel_tensor::model::Model;
 
 use super::{CompareOptions, stale_copies};
-use crate::judge::{self, PairResult, Task, loadable, other_files, sample};
+use crate::judge::{self, PairResult, Task, loadable, noise_schedule, other_files, sample};
 use crate::loaders::llama_cpp;
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
@@ -175,6 +175,11 @@ impl<'a> Comparer<'a> {
         };
         if !allowances.ignores("dtype") {
             report.findings.extend(loadable::casts(source, export, allowances.allows_cast, &self.meter)?);
+        }
+        if !allowances.ignores("betas") {
+            for (file, pipeline) in [(source, export), (export, source)] {
+                report.findings.extend(noise_schedule::compare(file, pipeline, &self.meter)?);
+            }
         }
         report.findings.extend(settings::compare_stored([&source.model.settings, &export.model.settings], &allowances));
         let (original, exported) = match (&source.layout, &export.layout) {

@@ -7,6 +7,7 @@ pub mod graph;
 mod hypotheses;
 pub mod loadable;
 mod look_alikes;
+pub mod noise_schedule;
 mod origins;
 pub mod other_files;
 mod outcome;

@@ -10,6 +10,7 @@ mod loading;
 mod peft;
 pub mod quantized;
 mod sentence_transformers;
+pub mod single_file;
 mod tables;
 mod transformers;
 

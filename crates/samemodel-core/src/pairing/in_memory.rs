@@ -9,9 +9,9 @@ use samemodel_base::{glob, names};
 use samemodel_tensor::model::Tensor;
 use smallvec::smallvec;
 
-use super::Policy;
 use super::matcher::{Link, Matcher};
 use super::slot::{Expected, Role, Side, Slot};
+use super::{Policy, single_file};
 use crate::loaders::{Class, Conversion, Group, Loaded, Names, Unused};
 use crate::mapping::{self, Lists, Op};
 use crate::report::{Finding, Step, Verdict};
@@ -65,7 +65,7 @@ impl View {
 
     /// The names in memory that are loaded unchanged from one stored tensor, each with its slot.
     fn plain(&self) -> impl Iterator<Item = (&str, usize)> {
-        let plain = self.conversion.groups.iter().filter(|group| group.ops.as_deref() == Some(&[]));
+        let plain = self.conversion.groups.iter().filter(|group| group.is_plain());
         plain.map(|group| (group.targets[0].as_str(), self.slots[group.stored[0][0]]))
     }
 }
@@ -112,6 +112,15 @@ impl Views {
             Self { scope: scope.clone(), base: class.row().prefix.clone(), sides }
         };
         classes.unique_by(|(scope, _)| *scope).map(views).collect()
+    }
+
+    /// Links a folder's tensors with those of a side that has no loader, if that is one of diffusers' single files.
+    pub fn link_single_file(&self, matcher: &mut Matcher, policy: &Policy) {
+        for side in Side::BOTH.into_iter().filter(|side| policy.loaders[side.other()].loaded.is_empty()) {
+            if let Some(loading) = self.loaded(side, policy).and_then(|it| it.loading.as_ref()) {
+                single_file::link(&loading.class, &self.sides[side].plain().collect_vec(), side, matcher);
+            }
+        }
     }
 
     /// Links the tensors that load under the same name: only converted ones if `only_converted`, otherwise all.

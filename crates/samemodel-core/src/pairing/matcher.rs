@@ -60,6 +60,7 @@ impl<'m> Matcher<'m> {
         rules::apply(policy.rules, &mut matcher)?;
         matcher.by_rule = matcher.links.len();
         let views = Views::all(&matcher.slots, policy.loaders);
+        views.iter().for_each(|views| views.link_single_file(&mut matcher, policy));
         views.iter().for_each(|views| views.link(&mut matcher, true));
         matcher.link_equal(|_, slot| slot.name.into());
         matcher.link_equal(|matcher, slot| matcher.canonical(slot.name.into()));

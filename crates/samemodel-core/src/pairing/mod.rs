@@ -11,6 +11,7 @@ mod prefixes;
 pub mod quantized;
 pub mod rules;
 mod scope;
+mod single_file;
 mod slot;
 mod spellings;
 pub mod ties;

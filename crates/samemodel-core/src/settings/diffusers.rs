@@ -102,3 +102,21 @@ pub fn compare_markers(model: &mut Model, pipeline: &Folder) -> Result<Vec<Findi
     }
     Ok(findings)
 }
+
+/// The betas of a pipeline's scheduler, if it has one of the two schedules of latent diffusion and `steps` of them.
+pub fn noise_schedule(pipeline: &Folder, steps: u64) -> Result<Option<Vec<f64>>> {
+    let Some(fields) = Package::open(pipeline)?.component("scheduler")?.object(SCHEDULER)? else { return Ok(None) };
+    let scheduler = document(SCHEDULER, fields);
+    let number = |key| scheduler.effective(&[key])?.as_f64();
+    let power = match scheduler.effective(&["beta_schedule"]).as_ref().and_then(Value::as_str) {
+        Some("linear") => 1.0,
+        Some("scaled_linear") => 2.0,
+        _ => return Ok(None),
+    };
+    let ends =
+        number("beta_start").zip(number("beta_end")).filter(|_| number("num_train_timesteps") == Some(steps as f64));
+    Ok(ends.map(|(start, end)| {
+        let [start, end] = [start, end].map(|beta| beta.powf(1.0 / power));
+        (0..steps).map(|step| (start + (end - start) * step as f64 / (steps - 1) as f64).powf(power)).collect()
+    }))
+}

@@ -34,7 +34,7 @@ use samemodel_base::fault::{Code, Result};
 
 pub use self::check::{Checked, check};
 use self::comparison::Comparison;
-pub use self::diffusers::compare_markers;
+pub use self::diffusers::{compare_markers, noise_schedule};
 use self::document::Document;
 pub use self::loaded_config::Config;
 use self::package::Package;

@@ -15,7 +15,7 @@ use crate::pairing::matcher::{Link, Matcher};
 use crate::pairing::slot::{Expected, Side, Slot};
 use crate::report::{Finding, Step};
 
-type Places = SmallVec<[usize; 1]>;
+pub type Places = SmallVec<[usize; 1]>;
 
 pub fn apply(rules: &Rules, matcher: &mut Matcher) -> Result<()> {
     if rules.rules.is_empty() {
@@ -98,7 +98,7 @@ fn claim(makers: &mut HashMap<String, usize>, target: String, source: usize, mat
     Ok(())
 }
 
-fn link<'m>(rule: &Rule, sources: &Places, exports: &Places, matcher: &mut Matcher<'m>) {
+pub fn link<'m>(rule: &Rule, sources: &Places, exports: &Places, matcher: &mut Matcher<'m>) {
     let slots = |side: Side, places: &Places| -> SmallVec<[Slot<'m>; 1]> {
         places.iter().map(|&at| matcher.slots[side][at]).collect()
     };

@@ -8,7 +8,7 @@ use std::fmt;
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Fault, Result};
 
-pub(super) use apply::apply;
+pub(super) use apply::{Places, apply, link};
 
 use crate::mapping::{Arrangement, Pattern};
 
