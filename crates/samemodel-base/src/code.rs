@@ -156,6 +156,7 @@ codes! {
         Quantized = "quantized": "Quantised, as near as the type can be expected to get.",
         Drift = "drift": "Changed slightly everywhere, as by training.",
         Tolerance = "tolerance": "The tolerance in force, or the smallest that would pass.",
+        Quantization = "quantization": "The model is quantised: how, or why its config and tensors cannot be decoded.",
         QuantizationLimit = "quantization-limit": "What a pass of quantised weights does not prove.",
         ActivationScales = "activation-scales": "The scales of quantised activations are wrong or unchecked.",
     }

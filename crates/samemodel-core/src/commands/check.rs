@@ -47,6 +47,8 @@ pub fn check(model: impl AsRef<Path>, options: &CheckOptions) -> Report {
         findings.extend(loadable::examine(&package, true, &meter)?);
         findings
             .extend(package.loaded.iter().flat_map(|loaded| [loaded.faults(|_| false), loaded.caveats()]).flatten());
+        let releases = package.loaded.iter().filter_map(|loaded| loaded.release.as_ref());
+        findings.extend(releases.flat_map(|release| release.faults.clone()).map(Finding::from));
         findings.extend(stale_copies::stale(&package, true, &options.progress)?);
         report.findings.extend(findings.into_iter().unique_by(|finding| finding.message.clone()));
         package.confirm_unchanged()

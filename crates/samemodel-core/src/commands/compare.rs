@@ -9,7 +9,7 @@ use samemodel_tensor::model::Model;
 use super::comparer::Comparer;
 use super::{Artifact, CompareOptions, part, receipt};
 use crate::package::{Package, Selection};
-use crate::pairing::adapter;
+use crate::pairing::{adapter, quantized};
 use crate::receipt::Evidence;
 use crate::report::{Finding, Proof, Report, StateKind, Verdict};
 use crate::training;
@@ -45,6 +45,8 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         if let Some(location) = &options.adapter {
             apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
         }
+        let (ours, theirs) = (&mut source.model, &mut export.model);
+        report.findings.extend(quantized::allow_for_calibration(ours, theirs, &export.loaded, &comparer.meter)?);
         report.findings.extend(source.prepare_for(&export)?);
         report.findings.extend(export.prepare_for(&source)?);
         if let Some(part) = part {

@@ -10,7 +10,7 @@ use crate::judge::{self, PairResult, Task, loadable, noise_schedule, other_files
 use crate::loaders::llama_cpp;
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
-use crate::pairing::{self, Loaders, Plan, Policy, discovery};
+use crate::pairing::{self, Loaders, Plan, Policy, discovery, quantized};
 use crate::parts::{Diagnosis, Measurements, Part};
 use crate::report::{Finding, Proof, Report};
 use crate::settings::{self, Allowances};
@@ -23,6 +23,8 @@ pub(super) struct Comparer<'a> {
     pub options: &'a CompareOptions,
     pub rules: Rules,
     tolerance: Tolerance,
+    /// A folder was decoded as its `quantization_config` says.
+    has_decoded: bool,
     pub ignored_settings: Vec<String>,
     pub meter: Meter,
     pub locator: Locator,
@@ -40,6 +42,7 @@ impl<'a> Comparer<'a> {
             options,
             rules: options.read_rules()?,
             tolerance: options.tolerance()?,
+            has_decoded: false,
             ignored_settings: options.ignore_setting.clone(),
             meter,
             locator,
@@ -70,8 +73,10 @@ impl<'a> Comparer<'a> {
     /// Makes quantised weights read as floats. A quantised export often casts its other tensors, so `--allow-quantized`
     /// allows that too.
     pub fn decode_quantized(&mut self, source: &mut Package, export: &mut Package, report: &mut Report) -> Result<()> {
-        let (models, is_allowed) = ([&mut source.model, &mut export.model], self.tolerance.allow_quantized);
-        report.findings.extend(pairing::quantized::decode(models, is_allowed, &self.meter)?);
+        let (is_allowed, has_adapter) = (self.tolerance.allow_quantized, self.options.adapter.is_some());
+        let (models, loaded) = ([&mut source.model, &mut export.model], [&source.loaded[..], &export.loaded]);
+        let request = quantized::Request { allows_quantized: is_allowed, has_adapter };
+        self.has_decoded = quantized::decode(models, loaded, request, &self.meter, &mut report.findings)?;
         self.tolerance.allow_rounding |= is_allowed && export.model.tensors().any(|(_, it)| it.quantization.is_some());
         Ok(())
     }
@@ -169,8 +174,7 @@ impl<'a> Comparer<'a> {
         let allowances = Allowances {
             ignored: &self.ignored_settings,
             allows_cast: self.tolerance.allow_rounding,
-            allows_quantization: self.tolerance.allow_quantized
-                && export.model.tensors().any(|(_, tensor)| tensor.quantization.is_some()),
+            allows_quantization: self.has_decoded,
             is_self_contained: export.model.graph.is_some(),
         };
         if !allowances.ignores("dtype") {

@@ -43,7 +43,7 @@ impl Mismatch<'_> {
         if let Some(difference) = self.difference {
             let tests = [Self::zeroed, Self::truncated, Self::scaled, Self::shifted, Self::constant];
             found.extend(tests.iter().filter_map(|test| test(self, difference)));
-            found.extend(super::quantized::scaled(self.expected, self.actual, difference));
+            found.extend(super::quantized::hypotheses(self.expected, self.actual, difference));
             found.extend([Dtype::Bf16, Dtype::F16].into_iter().filter_map(|narrow| self.narrowed(difference, narrow)));
         }
         if self.may_be_rearranged() {

@@ -1,11 +1,10 @@
 //! Diagnoses quantised tensors, and reports their error statistics and what a pass proves.
 
 use itertools::Itertools;
-use samemodel_base::bytes::Memory;
 use samemodel_base::fault::Code;
 use samemodel_base::names::counted;
 use samemodel_tensor::measure::{Claim, Difference, Excess, Tolerance};
-use samemodel_tensor::model::{Dims, Dtype, Groups, Quantization, Scaled, Tensor};
+use samemodel_tensor::model::{Groups, Levels, Quantization, Tensor};
 
 use super::hypotheses::{Hypothesis, estimate};
 use super::outcome::Outcome;
@@ -45,20 +44,35 @@ pub fn blame(outcome: &mut Outcome, quantization: &Quantization, difference: &Di
     true
 }
 
-/// The hypothesis that the source was multiplied by a constant and then quantised correctly.
-pub fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Option<Hypothesis> {
+/// The faults after which a tensor was quantised correctly, or that its scales or zero points may have.
+pub fn hypotheses(expected: &Tensor, actual: &Tensor, difference: &Difference) -> impl Iterator<Item = Hypothesis> {
+    let off_by = |steps| zero_point_off_by(steps, expected, actual);
+    [scaled(expected, actual, difference), off_by(1.0), off_by(-1.0)].into_iter().flatten()
+}
+
+fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Option<Hypothesis> {
     let factor = difference.sums.product / difference.sums.expected_squared;
     let noise = (1.0 - difference.sums.cosine().powi(2)).sqrt();
     if actual.quantization.is_none() || (factor - 1.0).abs() <= SIGNIFICANT_NOISE * noise {
         return None;
     }
-    let bytes = Memory::blob("a factor", factor.to_le_bytes().to_vec());
-    let scales = Tensor::contiguous("a factor", Dtype::F64, Dims::new(), bytes, 0).ok()?;
-    let scaled = Scaled { codes: expected.clone(), scales, zeros: None, groups: Groups::along(expected.shape(), None) };
+    let scaled = expected.times(&Tensor::filled(&[], factor as f32), None, &Groups::along(expected.shape(), None))?;
     Some(Hypothesis {
         cause: Some(Cause::Scaled),
         remark: format!("about the source times {}", estimate((factor * 1e3).round() / 1e3)),
-        claim: Claim::agrees(scaled.into_tensor()?, actual.clone(), Tolerance::UP_TO_A_CAST),
+        claim: Claim::agrees(scaled, actual.clone(), Tolerance::UP_TO_A_CAST),
+    })
+}
+
+/// The two GPTQ conventions for zero points differ by one.
+fn zero_point_off_by(steps: f32, expected: &Tensor, actual: &Tensor) -> Option<Hypothesis> {
+    let scaling = actual.scaling().filter(|it| matches!(it.precision.levels, Levels::Integers) && actual.elements() > 1)?;
+    let (shape, how) = (expected.shape(), if steps > 0.0 { "small" } else { "large" });
+    let shifted = scaling.scales.times(&Tensor::filled(shape, steps), Some(expected), &Groups::of_runs(shape, 1))?;
+    Some(Hypothesis {
+        cause: Some(Cause::Shifted),
+        remark: format!("off by one step throughout, as if its zero points were too {how} by one"),
+        claim: Claim::agrees(shifted, actual.clone(), Tolerance::UP_TO_A_CAST),
     })
 }
 

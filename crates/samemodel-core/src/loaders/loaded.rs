@@ -9,6 +9,7 @@ use samemodel_base::fault::{Code, Result};
 use samemodel_base::names;
 use samemodel_tensor::model::{Dtype, Model};
 
+use super::quantized::{self, Release};
 use super::{Loader, Loading};
 use crate::report::Finding;
 use crate::settings::Config;
@@ -22,6 +23,8 @@ pub struct Loaded {
     pub config: Option<Config>,
     /// `None` where the tables do not say what the class needs.
     pub loading: Option<Loading>,
+    /// Set if the config says that the weights are quantised. `loading` is then of the decoded ones.
+    pub release: Option<Arc<Release>>,
     /// The dtype that transformers casts to when the config names none: the index's, or that of the first float.
     pub first_float: Option<Dtype>,
     /// The names in the files that the loader reads.
@@ -32,17 +35,39 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn new(loader: &'static dyn Loader, folder: &Folder, config: Option<Config>, model: &Model) -> Result<Self> {
-        // A quantiser replaces layers, and custom code may build any layer.
-        let of_a_class = config.as_ref().filter(|config| !config.is_quantized() && !config.has_own_code());
-        let loading = of_a_class.map(|config| loader.loading(config, model, folder)).transpose()?.flatten();
+        // Custom code may build any layer.
+        let of_a_class = config.as_ref().filter(|config| !config.has_own_code());
+        let load = |model: &Model| of_a_class.map_or(Ok(None), |config| loader.loading(config, model, folder));
+        let mut loading = load(model)?;
+        let class = loading.as_ref().map(|it| &it.class);
+        let mut release = config.as_ref().and_then(|config| Release::read(folder, config, class, model));
+        if let Some(release) = &mut release {
+            loading = if release.faults.is_empty() { load(&release.decoded(model))? } else { None };
+            loading.iter().for_each(|loading| release.require_known_names(folder, loading));
+            loading = loading.filter(|_| release.faults.is_empty());
+        }
         let mut faults = Vec::from_iter(kept_wrapper(model, loader, folder).filter(|_| loading.is_none()));
+        faults.extend(match &release {
+            Some(release) => release.contradictions(),
+            None => Vec::from_iter(loading.as_ref().and_then(|_| quantized::undeclared(model, folder))),
+        });
         faults.extend(odd_pickle(model, loader, folder));
         faults.extend(loader.faults(model, folder)?);
         let is_wide_float = |dtype: &Dtype| dtype.float().is_some() && dtype.width() > 1;
         let floats = model.tensors().filter(|(_, tensor)| is_wide_float(&tensor.dtype));
         let first_float = floats.min_by_key(|(name, _)| *name).map(|(_, tensor)| tensor.dtype);
         let stored = Arc::new(model.tensors().map(|(name, _)| name.to_owned()).collect());
-        Ok(Self { scope: String::new(), folder: folder.clone(), loader, config, loading, first_float, stored, faults })
+        Ok(Self {
+            scope: String::new(),
+            folder: folder.clone(),
+            loader,
+            config,
+            loading,
+            release: release.map(Arc::new),
+            first_float,
+            stored,
+            faults,
+        })
     }
 
     /// Why the weights do not load completely, except for the names that `is_excused`.
@@ -59,7 +84,9 @@ impl Loaded {
         let Some(loading) = &self.loading else {
             let why = match &self.config {
                 Some(config) if config.has_own_code() => Some("its own code builds the model"),
-                Some(config) if config.is_quantized() => Some("it is quantised"),
+                _ if self.release.as_ref().is_some_and(|it| !it.faults.is_empty()) => {
+                    Some("its weights are not decoded")
+                }
                 _ => self.loader.why_unchecked(),
             };
             return Vec::from_iter(

@@ -279,7 +279,7 @@ pub fn findings(matcher: &Matcher, policy: &Policy) -> Vec<Finding> {
         let links = matcher.links.iter().map(|link| (&sources[link.sources[0]], &exports[link.export]));
         let mut links = links.filter(|(from, to)| !from.ignored && !to.ignored && to.name.starts_with(&loaded.scope));
         // A source without a loader may have any prefix, and a quantiser or custom code may expect any name.
-        let wants_any = loaded.config.as_ref().is_some_and(|it| it.has_own_code() || it.is_quantized());
+        let wants_any = loaded.release.is_some() || loaded.config.as_ref().is_some_and(|it| it.has_own_code());
         let may_be_unread = |from: &str, to: &str| match original {
             Some(_) => from != to,
             None => {

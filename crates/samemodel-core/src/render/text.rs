@@ -48,10 +48,11 @@ impl Display for Text<'_> {
         let engine = self.report.engine.iter().map(|engine| format!("{:<8} {}\n", "engine", escaped(engine)));
         let inputs = inputs.chain(engine).join("");
         let sections = [
+            self.findings(|finding| finding.is_headline())?,
             inputs,
             tree::render(&self.report.contents, self.options.all),
             super::quantized::render(&self.report.entries, self.options.all),
-            self.findings()?,
+            self.findings(|finding| !finding.is_headline() && !finding.is_closing_advice())?,
             self.conclusion(),
             self.advice(),
         ];
@@ -79,10 +80,10 @@ impl Text<'_> {
         format!("{:<8} {}  {facts}\n", input.role, self.paint(Style::new().bold(), escaped(&input.location)))
     }
 
-    fn findings(&self) -> Result<String, fmt::Error> {
+    fn findings(&self, is_wanted: fn(&Finding) -> bool) -> Result<String, fmt::Error> {
         let mut text = String::new();
         let groups = self.report.findings.chunk_by(|a, b| (&a.code, a.severity) == (&b.code, b.severity));
-        for group in groups.filter(|group| !group[0].is_closing_advice()) {
+        for group in groups.filter(|group| is_wanted(&group[0])) {
             let most = if group[0].code == Code::ProposedRule { RULES_SHOWN } else { SHOWN };
             let shown = if self.options.all || group.len() <= most + 1 { group.len() } else { most };
             for finding @ Finding { severity, .. } in &group[..shown] {

@@ -43,6 +43,11 @@ impl Finding {
         self.code == Code::Merge
     }
 
+    /// That a model is quantised explains all else, so it is shown first.
+    pub(crate) fn is_headline(&self) -> bool {
+        self.code == Code::Quantization && self.severity == Severity::Error
+    }
+
     /// Only a quoted log has several lines. Any other line break comes from the model, and is shown escaped.
     pub(crate) fn lines(&self) -> impl Iterator<Item = &str> {
         let quotes_a_log = matches!(self.code, Code::CommandFailed | Code::Timeout);

@@ -174,9 +174,11 @@ impl<'a> Comparison<'a> {
         let unset = one_sided.map(|lacking| documents[lacking].unset(path));
         let is_computed = matches!(unset, Some(Unset::Computed));
         let judged = match (values, one_sided.zip(unset)) {
+            // The decoded tensors are judged on their own.
+            _ if self.allows_quantization && (path.contains(&"quantization_config") || path[0] == "quantization") => {
+                None
+            }
             ([Some(source), Some(export)], _) => changed(path, [source, export]),
-            // The tensors are judged on their own.
-            ([None, _], _) if self.allows_quantization && path.contains(&"quantization_config") => None,
             ([Some(value), _] | [_, Some(value)], Some((lacking, unset))) => left_out(path, value, lacking, unset),
             _ => None,
         };

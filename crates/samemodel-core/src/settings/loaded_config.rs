@@ -70,10 +70,13 @@ impl Config {
         config::has_own_code(&self.document.fields)
     }
 
-    pub fn is_quantized(&self) -> bool {
+    /// The key that says how the weights are quantised, and its value. `quantization` is that of mlx-lm.
+    pub fn quantization(&self) -> Option<(&'static str, &Value)> {
         let paths: [&[&str]; 3] =
-            [&["quantization_config"], &["text_config", "quantization_config"], &["quantization"]];
-        paths.iter().any(|path| value::at(&self.document.fields, path).is_some_and(|it| !value::is_blank(it)))
+            [&["quantization"], &["quantization_config"], &["text_config", "quantization_config"]];
+        let mut stated =
+            paths.into_iter().filter_map(|path| Some((*path.last()?, value::at(&self.document.fields, path)?)));
+        stated.find(|(_, it)| it.as_object().is_some_and(|fields| !fields.is_empty()))
     }
 
     pub fn dtype_name(&self) -> Option<&str> {

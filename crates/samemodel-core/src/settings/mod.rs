@@ -50,7 +50,7 @@ pub struct Allowances<'a> {
     /// The patterns of `--ignore-setting`.
     pub ignored: &'a [String],
     pub allows_cast: bool,
-    /// The export may gain a `quantization_config`.
+    /// Weights were decoded by their `quantization_config`, which may therefore differ.
     pub allows_quantization: bool,
     /// The export holds its own settings, as an ONNX graph does, and may do without the source's files.
     pub is_self_contained: bool,

@@ -7,7 +7,8 @@ use samemodel_base::progress::Progress;
 
 use super::error_bound::Tally;
 use super::kernel;
-use super::quantized::{self, Excess, ScaleAudit};
+use super::quantized::{self, Excess};
+use super::steps::ScaleAudit;
 use super::sweep::{self, Job, Operands};
 use crate::model::{Dtype, FloatFormat, Number, Region, Tensor};
 

@@ -6,6 +6,7 @@ use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 use serde::Deserialize;
 
+use super::steps::StepSums;
 use crate::model::BlockType;
 
 /// A type's quantisation step is proportional to the largest magnitude in runs of about this many values.
@@ -62,6 +63,8 @@ pub struct Tally {
     rms: f64,
     slope: f64,
     gain: f64,
+    /// Used instead for a calibrated tensor with scales.
+    pub(super) steps: StepSums,
 }
 
 impl Tally {
@@ -70,6 +73,7 @@ impl Tally {
         self.rms += other.rms;
         self.slope += other.slope;
         self.gain += other.gain;
+        self.steps.merge(&other.steps);
     }
 }
 
@@ -91,7 +95,10 @@ impl ErrorBound {
         if holds {
             // Clipping would hide that a whole tensor has shrunk.
             let slope = plain.slope.max(self.least_slope).min(self.slope);
-            tally.merge(&Tally { blocks: 1, rms: fit.rms.into(), slope: slope.into(), gain: plain.gain.into() });
+            tally.blocks += 1;
+            tally.rms += f64::from(fit.rms);
+            tally.slope += f64::from(slope);
+            tally.gain += f64::from(plain.gain);
         }
         holds
     }

@@ -14,6 +14,7 @@ mod quantized;
 mod sampled_claims;
 mod sha256;
 mod shared_comparison;
+mod steps;
 mod sweep;
 mod tiling;
 mod unordered_hash;

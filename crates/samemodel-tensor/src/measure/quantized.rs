@@ -1,21 +1,14 @@
 //! Decides whether quantisation error explains a difference.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, i32x8};
 
-use super::difference::{Comparison, Difference, Marks, Sums, Tolerance};
-use super::error_bound::ErrorBound;
+use super::difference::{Comparison, Difference, Marks, Sums};
+use super::error_bound::{ErrorBound, Tally};
 use super::kernel::{Tile, marks};
-use crate::model::decode::{self, BLOCK};
-use crate::model::{Dtype, FloatFormat, Quantization, Region, Scaling, Tensor, scratch};
-
-/// A correct scale puts a group's largest magnitude near the largest code. A scale up to this many times coarser is
-/// allowed: 2 for a range of one bit less, times 2 for a scale rounded up to a power of two.
-const COARSER: f32 = 4.0;
-/// PyTorch gives no group a scale below half of this, however small its values are.
-const FINE_ENOUGH: f64 = 2.0 * f32::EPSILON as f64;
+use super::steps::{CALIBRATED, RUN, ScaleAudit, rounding_slack};
+use crate::model::decode::{self, BLOCK, narrowed};
+use crate::model::{Dtype, Quantization, Scaling, Tensor, scratch};
 
 /// Why a quantised tensor fails as a whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,58 +26,107 @@ pub fn of_tile<S: Simd>(simd: S, comparison: &Comparison, quantization: &Quantiz
     let tile = Tile { dtypes, expected: data[0], actual: data[1], slack: None, tolerance };
     match quantization {
         Quantization::Blocks { kind, is_weighted } => {
-            of_blocks(simd, tile, kind.elements() as usize, ErrorBound::of(*kind, *is_weighted))
+            let (length, error_bound) = (kind.elements() as usize, ErrorBound::of(*kind, *is_weighted));
+            in_runs(
+                simd,
+                tile,
+                length,
+                #[inline(always)]
+                |_, [source, export], tally, refuse| {
+                    for (at, (source, export)) in source.chunks(length).zip(export.chunks(length)).enumerate() {
+                        match error_bound {
+                            Some(bound) if source.len() == length && bound.admits(simd, source, export, tally) => {}
+                            _ => refuse(at * length),
+                        }
+                    }
+                },
+            )
         }
-        Quantization::Scaled(scaling) => {
-            let slack = half_steps(scaling, dtypes.0, data[0], data[2]);
-            Tile { slack: Some((Dtype::F32, &slack)), ..tile }.measure(simd, false)
+        Quantization::Scaled(scaling) if scaling.is_calibrated => {
+            let (bound, levels, scales) = (*CALIBRATED, scaling.precision.levels, data[2].as_chunks().0);
+            in_runs(
+                simd,
+                tile,
+                RUN,
+                #[inline(always)]
+                |start, values, tally, refuse| {
+                    let scales = &scales[start..][..values[0].len()];
+                    bound.judge(simd, levels, (values, scales), &mut tally.steps, refuse);
+                },
+            )
         }
+        Quantization::Scaled(scaling) => of_rounded(simd, tile, scaling, data[2].as_chunks().0),
     }
 }
 
-/// Any dtype as f32, [`BLOCK`] elements at most.
-#[inline(always)]
-fn narrowed<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f32; BLOCK]) -> &'a [f32] {
-    if decode::fits_f32(dtype) {
-        return decode::to_f32(dtype, bytes, out);
-    }
-    out.iter_mut().zip(dtype.numbers(bytes)).for_each(|(value, number)| *value = number.parts().0 as f32);
-    &out[..bytes.len() / dtype.width()]
+/// Whether [`exact_figures`] applies.
+fn is_plain(tile: &Tile) -> bool {
+    decode::fits_f32(tile.dtypes.0) && tile.tolerance.absolute + tile.tolerance.relative == 0.0
 }
 
-/// Tiles hold whole blocks. In a block that exceeds the error bound, each element beyond the numeric tolerance is
-/// unexplained.
+/// The tile's two sides in shares of [`BLOCK`] elements, each with the number of elements before it.
+fn shares<'a>(tile: &Tile<'a>) -> impl Iterator<Item = (usize, (&'a [u8], &'a [u8]))> + use<'a> {
+    let (from, to) = tile.dtypes;
+    (0..).step_by(BLOCK).zip(tile.expected.chunks(BLOCK * from.width()).zip(tile.actual.chunks(BLOCK * to.width())))
+}
+
+/// `judge` is given each share, and refuses those of its runs of `length` that exceed the error bound. In these, each
+/// element beyond the numeric tolerance is unexplained.
 #[inline(always)]
-fn of_blocks<S: Simd>(simd: S, tile: Tile, length: usize, error_bound: Option<&ErrorBound>) -> Difference {
-    let ((from, to), Tolerance { absolute, relative, .. }) = (tile.dtypes, tile.tolerance);
-    let error_bound = error_bound.filter(|_| from.component_width() == from.width());
+fn in_runs<S: Simd>(
+    simd: S,
+    tile: Tile,
+    length: usize,
+    judge: impl Fn(usize, [&[f32]; 2], &mut Tally, &mut dyn FnMut(usize)),
+) -> Difference {
+    let (from, to) = tile.dtypes;
     let one_by_one = |start, count| {
         let mut found = Difference::default();
         tile.add_one_by_one(start, count, &mut found);
         Difference { unexplained: Marks::default(), ..found }
     };
     let (mut total, mut source, mut export) = (Difference::default(), [0.0; BLOCK], [0.0; BLOCK]);
-    let shares = tile.expected.chunks(BLOCK * from.width()).zip(tile.actual.chunks(BLOCK * to.width()));
-    for (start, (expected, actual)) in (0..).step_by(BLOCK).zip(shares) {
+    for (start, (expected, actual)) in shares(&tile) {
         let (source, export) = (narrowed(from, expected, &mut source), narrowed(to, actual, &mut export));
-        let is_plain = decode::fits_f32(from) && absolute + relative == 0.0;
-        let figures = if is_plain { exact_figures(simd, start, source, export) } else { None };
+        let figures = if is_plain(&tile) { exact_figures(simd, start, source, export) } else { None };
         let figures = figures.unwrap_or_else(|| one_by_one(start, source.len()));
         total.merge(&figures);
-        for (start, (source, export)) in (start..).step_by(length).zip(source.chunks(length).zip(export.chunks(length)))
-        {
-            let is_admitted = match error_bound {
-                Some(error_bound) if source.len() == length => {
-                    error_bound.admits(simd, source, export, &mut total.tally)
-                }
-                _ => false,
-            };
-            if !is_admitted {
-                total.unexplained.merge(one_by_one(start, source.len()).beyond);
-            }
+        if from.component_width() != from.width() {
+            total.unexplained.merge(figures.beyond);
+            continue;
         }
+        let mut refuse = |at| total.unexplained.merge(one_by_one(start + at, length.min(source.len() - at)).beyond);
+        judge(start, [source, export], &mut total.tally, &mut refuse);
     }
     total
+}
+
+/// Each element must be as near as rounding gets. The general kernel takes over if one is not.
+#[inline(always)]
+fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &[[u8; 4]]) -> Difference {
+    let ((from, to), precision) = (tile.dtypes, &scaling.precision);
+    let [mut source, mut export, mut slack] = [[0.0; BLOCK]; 3];
+    'all_near: {
+        let mut total = Difference::default();
+        for (start, (expected, actual)) in shares(&tile) {
+            let (source, export) = (narrowed(from, expected, &mut source), narrowed(to, actual, &mut export));
+            rounding_slack(precision, [source, export], &scales[start..], &mut slack);
+            let errors = source.iter().zip(export).map(|(source, export)| (export - source).abs());
+            let is_near = errors.zip(&slack).fold(is_plain(&tile), |all, (error, &slack)| all & (error <= slack));
+            match exact_figures(simd, start, source, export) {
+                Some(figures) if is_near => total.merge(&figures),
+                _ => break 'all_near,
+            }
+        }
+        return total;
+    }
+    let mut all_slack = scratch::buffer(4 * scales.len());
+    for ((start, (expected, actual)), out) in shares(&tile).zip(all_slack.as_chunks_mut().0.chunks_mut(BLOCK)) {
+        let values = [narrowed(from, expected, &mut source), narrowed(to, actual, &mut export)];
+        rounding_slack(precision, values, &scales[start..], &mut slack);
+        out.iter_mut().zip(&slack).for_each(|(out, slack)| *out = slack.to_le_bytes());
+    }
+    Tile { slack: Some((Dtype::F32, &all_slack)), ..tile }.measure(simd, false)
 }
 
 /// The statistics of a comparison without tolerance, in f32, which has twice the lanes of the kernel's f64. It sums
@@ -128,70 +170,6 @@ fn exact_figures<S: Simd>(simd: S, start: usize, source: &[f32], export: &[f32])
     })
 }
 
-/// For each element, half the distance between the codes around it, and the rounding of the quantiser's own arithmetic.
-#[inline(always)]
-fn half_steps(scaling: &Scaling, from: Dtype, expected: &[u8], scales: &[u8]) -> scratch::Buffer {
-    // Weights that are quantised to floats are mostly held, and divided by their scale, in bf16.
-    let worked_in = scaling.codes.float().map(|_| FloatFormat::BF16).or(scaling.scale_dtype.float());
-    let rounding = 3.0 * worked_in.map_or(0.0, FloatFormat::unit_roundoff).max(f32::EPSILON.into());
-    let (format, mut slack, mut source) = (scaling.codes.float(), scratch::buffer(scales.len()), [0.0; BLOCK]);
-    let shares = expected.chunks(BLOCK * from.width()).zip(scales.as_chunks().0.chunks(BLOCK));
-    for ((expected, scales), slack) in shares.zip(slack.as_chunks_mut().0.chunks_mut(BLOCK)) {
-        for ((value, scale), slack) in narrowed(from, expected, &mut source).iter().zip(scales).zip(slack) {
-            let (value, scale) = (f64::from(value.abs()), f64::from(f32::from_le_bytes(*scale).abs()));
-            let step = scale * format.map_or(1.0, |format| format.spacing(value / scale.max(f64::MIN_POSITIVE)));
-            *slack = ((step / 2.0 + rounding * value) as f32).to_le_bytes();
-        }
-    }
-    slack
-}
-
-/// Checks each of a tensor's scales against the source's values. A group may span tiles, so all threads write here.
-pub struct ScaleAudit<'a> {
-    scaling: &'a Scaling,
-    flags: Vec<AtomicU8>,
-}
-
-/// Some value of the group is large enough to justify its scale.
-const JUSTIFIED: u8 = 1;
-/// Some value of the group is beyond the numeric tolerance.
-const INEXACT: u8 = 2;
-
-impl<'a> ScaleAudit<'a> {
-    pub fn new(scaling: &'a Scaling) -> Self {
-        Self { scaling, flags: (0..scaling.groups.count()).map(|_| AtomicU8::new(0)).collect() }
-    }
-
-    pub fn visit(&self, tile: &Region, from: Dtype, data: &[&[u8]], tolerance: Tolerance) {
-        let Scaling { codes, bits, groups, granted_scale, .. } = self.scaling;
-        // Wider integers, and floats in their finest steps, are checked against the precision of eight bits.
-        let largest_code = ((1u32 << (bits.min(&8) - 1)) - 1) as f32;
-        let least_peak =
-            (largest_code / COARSER).max(1.0) * codes.float().map_or(1.0, |format| format.spacing(0.0) as f32);
-        let f32_at = |bytes: &[u8], at: usize| f32::from_le_bytes(bytes.as_chunks().0[at]);
-        groups.for_each_run(tile, &Region::whole(&groups.grid), |run, group| {
-            let (known, scale) = (self.flags[group].load(Relaxed), f32_at(data[2], run.start).abs());
-            let mut flags = known | u8::from(f64::from(scale) <= granted_scale.max(FINE_ENOUGH));
-            for at in run {
-                if flags & JUSTIFIED != 0 {
-                    break;
-                }
-                let source = from.number(&data[0][at * from.width()..][..from.width()]).parts().0;
-                let error = (f64::from(f32_at(data[1], at)) - source).abs();
-                flags |= if source.abs() >= f64::from(least_peak * scale) { JUSTIFIED } else { 0 };
-                flags |= if error <= tolerance.absolute + tolerance.relative * source.abs() { 0 } else { INEXACT };
-            }
-            if flags != known {
-                self.flags[group].fetch_or(flags, Relaxed);
-            }
-        });
-    }
-
-    fn coarse_scales(&self) -> u64 {
-        self.flags.iter().filter(|flags| flags.load(Relaxed) == INEXACT).count() as u64
-    }
-}
-
 /// How `actual` fails the bounds that hold for a whole tensor, if it does.
 pub fn excess(total: &Difference, actual: &Tensor, audit: Option<&ScaleAudit>) -> Option<Excess> {
     match actual.quantization.as_deref()? {
@@ -199,9 +177,11 @@ pub fn excess(total: &Difference, actual: &Tensor, audit: Option<&ScaleAudit>) -
         Quantization::Blocks { kind, is_weighted } if 2 * total.unexplained.count < total.beyond.count => {
             (!ErrorBound::of(*kind, *is_weighted)?.admits_on_average(&total.tally)).then_some(Excess::OnAverage)
         }
-        Quantization::Scaled(_) if total.unexplained.count == 0 => {
-            Some(audit?.coarse_scales()).filter(|&count| count > 0).map(Excess::CoarseScales)
-        }
+        Quantization::Scaled(scaling) if total.unexplained.count == 0 => match audit?.coarse_scales() {
+            0 if scaling.is_calibrated && !CALIBRATED.admits_on_average(&total.tally.steps) => Some(Excess::OnAverage),
+            0 => None,
+            count => Some(Excess::CoarseScales(count)),
+        },
         _ => None,
     }
 }

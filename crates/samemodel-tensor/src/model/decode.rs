@@ -42,6 +42,16 @@ pub fn to_f32<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f32; BLOCK]) -> &'a 
     out
 }
 
+/// Any dtype as f32, [`BLOCK`] elements at most.
+#[inline(always)]
+pub fn narrowed<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f32; BLOCK]) -> &'a [f32] {
+    if fits_f32(dtype) {
+        return to_f32(dtype, bytes, out);
+    }
+    out.iter_mut().zip(dtype.numbers(bytes)).for_each(|(value, number)| *value = number.parts().0 as f32);
+    &out[..bytes.len() / dtype.width()]
+}
+
 #[inline(always)]
 pub fn bf16_to_f32(element: [u8; 2]) -> f32 {
     f32::from_bits(u32::from(u16::from_le_bytes(element)) << 16)

@@ -1,87 +1,15 @@
-//! Quantised tensors that keep their scales in other tensors: (codes − zeros) × scales.
+//! Quantised tensors that keep their scales in other tensors: (codes − zeros) × scales + offsets.
 
-use std::ops::Range;
-use std::sync::Arc;
-
+use fearless_simd::{Level, dispatch};
 use samemodel_base::bytes::Prefetch;
-use samemodel_base::fault::Result;
+use samemodel_base::fault::{Code, Fault, Result};
+use smallvec::SmallVec;
 
-use super::{Compute, Dims, Dtype, Quantization, Region, Tensor, row_major_strides, unravel};
+use super::decode::{self, BLOCK};
+use super::{Compute, Dims, Dtype, Groups, Precision, Region, Scaling, Tensor, scratch};
 
 /// Judging takes one byte per scale, and a broadcast view can declare any number of scales.
 const MOST_SCALES: u64 = 64 << 20;
-
-/// A tensor cut into equal boxes, each of which has one scale. Those at the far edges may be smaller.
-#[derive(Clone)]
-pub struct Groups {
-    /// The extent of a box.
-    size: Dims,
-    /// The boxes along each axis.
-    pub grid: Dims,
-}
-
-impl Groups {
-    /// `size` has a length for each axis of `shape`.
-    pub fn of_size(shape: &[u64], size: impl IntoIterator<Item = u64>) -> Self {
-        let axis = |(length, step): (&u64, u64)| if step == 0 { (1, 1) } else { (step, length.div_ceil(step)) };
-        let (size, grid) = shape.iter().zip(size).map(axis).unzip();
-        Self { size, grid }
-    }
-
-    /// One group in all, or one for each index of `axis`.
-    pub fn along(shape: &[u64], axis: Option<usize>) -> Self {
-        Self::of_size(shape, shape.iter().enumerate().map(|(at, &length)| if Some(at) == axis { 1 } else { length }))
-    }
-
-    pub fn count(&self) -> u64 {
-        self.grid.iter().product()
-    }
-
-    /// The groups that `region` touches.
-    fn covering(&self, region: &Region) -> Region {
-        let axes = region.start.iter().zip(&region.extent).zip(&self.size);
-        let (start, extent) =
-            axes.map(|((at, length), size)| (at / size, (at + length).div_ceil(*size) - at / size)).unzip();
-        Region { start, extent }
-    }
-
-    /// Visits each run of `region` that lies in one group, with that group's row-major index in `among`.
-    pub fn for_each_run(&self, region: &Region, among: &Region, mut visit: impl FnMut(Range<usize>, usize)) {
-        let Some(last) = self.size.len().checked_sub(1) else { return visit(0..1, 0) };
-        let (strides, size) = (row_major_strides(&among.extent), self.size[last] as usize);
-        let (first, length) = (region.start[last] as usize, region.extent[last] as usize);
-        for row in 0..region.extent[..last].iter().product() {
-            let index = unravel(row, &region.extent[..last]);
-            let place = |axis: usize| (region.start[axis] + index[axis]) / self.size[axis] - among.start[axis];
-            let mut group = (0..last).map(|axis| place(axis) * strides[axis]).sum::<u64>() as usize;
-            group += first / size - among.start[last] as usize;
-            let (mut start, row_end) = (row as usize * length, (row as usize + 1) * length);
-            let mut end = start + size - first % size;
-            while start < row_end {
-                visit(start..end.min(row_end), group);
-                (start, end, group) = (end, end + size, group + 1);
-            }
-        }
-    }
-}
-
-/// How a tensor with scales was quantised.
-#[derive(Clone)]
-pub struct Scaling {
-    /// The type of the stored numbers.
-    pub codes: Dtype,
-    /// How many bits each of them has.
-    pub bits: u32,
-    pub groups: Groups,
-    /// Each element's scale, as f32.
-    pub scales: Tensor,
-    /// The type in which the scales are stored.
-    pub scale_dtype: Dtype,
-    /// Scales up to this size are accepted without checking the source's values.
-    pub granted_scale: f64,
-    /// The names of the scale and zero-point tensors that were merged into this one.
-    pub companions: Vec<String>,
-}
 
 /// The stored parts of a quantised tensor.
 pub struct Scaled {
@@ -91,71 +19,212 @@ pub struct Scaled {
     pub groups: Groups,
 }
 
+/// The parts that only some formats have.
+#[derive(Default)]
+pub struct Extras {
+    /// Added to each group after scaling.
+    pub offsets: Option<Tensor>,
+    /// The group of each index of the last axis, where a group's columns are not neighbours.
+    pub column_groups: Option<Tensor>,
+    /// Larger scales for the error bound, where the scales were themselves quantised afterwards.
+    pub bounding_scales: Option<Tensor>,
+    /// The names of the tensors that were merged into this one.
+    pub companions: Vec<String>,
+}
+
 impl Scaled {
     /// The values, as f32. `None` unless there is a real scale, and a zero if any, for each group.
     pub fn into_tensor(self) -> Option<Tensor> {
         self.into_tensor_with(Vec::new(), 0.0)
     }
 
-    pub fn into_tensor_with(mut self, companions: Vec<String>, granted_scale: f64) -> Option<Tensor> {
+    pub fn into_tensor_with(self, companions: Vec<String>, granted_scale: f64) -> Option<Tensor> {
+        let bits = match (self.codes.encoding, self.codes.dtype) {
+            (Some("2-bit"), _) => 2,
+            (Some("4-bit"), _) | (_, Dtype::F4) => 4,
+            (_, dtype) => 8 * dtype.width() as u32,
+        };
+        let precision = Precision { granted_scale, ..Precision::of(self.codes.dtype, bits, self.scales.dtype) };
+        self.quantized(precision, Extras { companions, ..Extras::default() })
+    }
+
+    /// The values, with the error bounds of `precision`.
+    pub fn quantized(self, precision: Precision, extras: Extras) -> Option<Tensor> {
+        let Extras { offsets, column_groups, bounding_scales, companions } = extras;
+        let Self { codes, scales, zeros, groups } = self;
+        let (dtype, shape) = (codes.dtype, Dims::from(codes.shape()));
+        let spreading = |scales| Affine { column_groups: column_groups.clone(), ..Affine::spreading(scales, &groups) };
+        let bounds = spreading(bounding_scales.unwrap_or_else(|| scales.clone())).into_tensor(&shape)?;
+        let values = Affine { codes: Some(codes), zeros, offsets, ..spreading(scales) };
+        let mut tensor = values.into_tensor(&shape).filter(|_| groups.count() <= MOST_SCALES)?;
+        tensor.encoding = Some("quantised");
+        // Scattered groups are no boxes, so their scales are audited by the row.
+        let groups = column_groups.map_or(groups, |_| Groups::of_runs(&shape, u64::MAX));
+        let scaling = Scaling { codes: dtype, precision, groups, scales: bounds, companions, is_calibrated: false };
+        Some(tensor.with_scaling(Some(scaling)))
+    }
+}
+
+impl Tensor {
+    /// Each group times its factor and plus its offset, as f32. `None` unless there is one for each group.
+    pub fn times(&self, factors: &Self, offsets: Option<&Self>, groups: &Groups) -> Option<Self> {
+        let (codes, offsets) = (Some(self.clone()), offsets.cloned());
+        Affine { codes, offsets, ..Affine::spreading(factors.clone(), groups) }.into_tensor(self.shape())
+    }
+
+    /// An f32 tensor of `shape` in which each group holds its element of this one.
+    pub fn spread(&self, shape: &[u64], groups: &Groups) -> Option<Self> {
+        Affine::spreading(self.clone(), groups).into_tensor(shape)
+    }
+
+    /// The real parts of `region`, as little-endian f32.
+    pub fn read_f32(&self, region: &Region) -> Result<scratch::Buffer> {
+        let stored = self.read_buffer(region)?;
+        if self.dtype == Dtype::F32 {
+            return Ok(stored);
+        }
+        let mut values = scratch::buffer(4 * region.elements() as usize);
+        dispatch!(Level::new(), _simd => widen(self.dtype, &stored, values.as_chunks_mut().0));
+        Ok(values)
+    }
+}
+
+#[inline(always)]
+fn widen(dtype: Dtype, bytes: &[u8], out: &mut [[u8; 4]]) {
+    match dtype {
+        Dtype::U8 => out.iter_mut().zip(bytes).for_each(|(out, &code)| *out = f32::from(code).to_le_bytes()),
+        Dtype::I8 => out.iter_mut().zip(bytes).for_each(|(out, &code)| *out = f32::from(code as i8).to_le_bytes()),
+        _ => {
+            let mut block = [0.0; BLOCK];
+            for (bytes, out) in bytes.chunks(BLOCK * dtype.width()).zip(out.chunks_mut(BLOCK)) {
+                let values = decode::narrowed(dtype, bytes, &mut block);
+                out.iter_mut().zip(values).for_each(|(out, value)| *out = value.to_le_bytes());
+            }
+        }
+    }
+}
+
+/// The zeros, scales and offsets have the shape of the groups' grid.
+struct Affine {
+    /// Without them, every code is 1.
+    codes: Option<Tensor>,
+    zeros: Option<Tensor>,
+    scales: Tensor,
+    offsets: Option<Tensor>,
+    groups: Groups,
+    column_groups: Option<Tensor>,
+}
+
+impl Affine {
+    fn spreading(scales: Tensor, groups: &Groups) -> Self {
+        Self { codes: None, zeros: None, scales, offsets: None, groups: groups.clone(), column_groups: None }
+    }
+
+    fn into_tensor(mut self, shape: &[u64]) -> Option<Tensor> {
         let is_real = |tensor: &Tensor| {
             let dtype = tensor.dtype;
             tensor.is_readable() && dtype.is_comparable_with(Dtype::F32) && dtype.component_width() == dtype.width()
         };
-        for vector in [&mut self.scales].into_iter().chain(&mut self.zeros) {
-            *vector = vector.with_unit_axes(&self.groups.grid).filter(is_real)?;
+        for term in [&mut self.scales].into_iter().chain(&mut self.zeros).chain(&mut self.offsets) {
+            *term = term.with_unit_axes(&self.groups.grid).filter(is_real)?;
         }
-        let shape: Dims =
-            Some(&self.codes).filter(|codes| is_real(codes) && self.groups.count() <= MOST_SCALES)?.shape().into();
-        let scaling = Scaling {
-            codes: self.codes.dtype,
-            bits: match (self.codes.encoding, self.codes.dtype) {
-                (Some("2-bit"), _) => 2,
-                (Some("4-bit"), _) | (_, Dtype::F4) => 4,
-                (_, dtype) => 8 * dtype.width() as u32,
-            },
-            groups: self.groups.clone(),
-            scales: Tensor::computed(Dtype::F32, shape.clone(), Spread(self.scales.clone(), self.groups.clone())),
-            scale_dtype: self.scales.dtype,
-            granted_scale,
-            companions,
-        };
-        let mut tensor = Tensor::computed(Dtype::F32, shape, self);
-        (tensor.encoding, tensor.quantization) =
-            (Some("quantised"), Some(Arc::new(Quantization::Scaled(scaling.into()))));
-        Some(tensor)
+        let fits = self.codes.iter().all(is_real)
+            && self.column_groups.iter().all(|it| it.shape().len() == 1 && it.shape().last() == shape.last());
+        fits.then(|| Tensor::computed(Dtype::F32, shape.into(), self))
+    }
+
+    /// The groups that `region` may touch, and its part of `column_groups`.
+    fn needs(&self, region: &Region) -> (Region, Option<(&Tensor, Region)>) {
+        let mut covering = self.groups.covering(region);
+        let columns = self.column_groups.as_ref().map(|tensor| {
+            let last = region.start.len() - 1;
+            (covering.start[last], covering.extent[last]) = (0, self.groups.grid[last]);
+            (tensor, Region { start: region.start[last..].into(), extent: region.extent[last..].into() })
+        });
+        (covering, columns)
     }
 }
 
-impl Compute for Scaled {
+/// Where the elements of a row find their group.
+#[derive(Clone, Copy)]
+enum Row<'a> {
+    /// In runs of a length, the first of which is short by some elements.
+    Runs((usize, usize)),
+    Scattered(&'a [usize]),
+}
+
+impl Row<'_> {
+    #[inline(always)]
+    fn apply<T: Copy>(self, row: &mut [[u8; 4]], terms: &[T], operation: impl Fn(f32, T) -> f32) {
+        let update = |value: &mut [u8; 4], term: &T| {
+            *value = operation(f32::from_le_bytes(*value), *term).to_le_bytes();
+        };
+        match self {
+            Self::Scattered(groups) => row.iter_mut().zip(groups).for_each(|(value, &at)| update(value, &terms[at])),
+            Self::Runs((1, _)) => row.iter_mut().zip(terms).for_each(|(value, term)| update(value, term)),
+            Self::Runs((length, skipped)) => {
+                let (first, rest) = row.split_at_mut((length - skipped).min(row.len()));
+                for (run, term) in std::iter::once(first).chain(rest.chunks_mut(length)).zip(terms) {
+                    // A short run never reaches the body of a loop that the compiler has unrolled.
+                    let (vectors, tail) = run.as_chunks_mut::<16>();
+                    for vector in vectors {
+                        vector.iter_mut().for_each(|value| update(value, term));
+                    }
+                    tail.iter_mut().for_each(|value| update(value, term));
+                }
+            }
+        }
+    }
+}
+
+impl Compute for Affine {
     fn announce(&self, region: &Region, prefetch: &mut Prefetch) {
-        self.codes.announce(region, prefetch);
-        let covering = self.groups.covering(region);
-        [&self.scales].into_iter().chain(&self.zeros).for_each(|vector| vector.announce(&covering, prefetch));
+        let (covering, columns) = self.needs(region);
+        self.codes.iter().for_each(|codes| codes.announce(region, prefetch));
+        [&self.scales].into_iter().chain(&self.zeros).chain(&self.offsets).for_each(|term| term.announce(&covering, prefetch));
+        columns.iter().for_each(|(tensor, region)| tensor.announce(region, prefetch));
+    }
+
+    fn axes_by_cost(&self) -> Option<SmallVec<[usize; 4]>> {
+        self.codes.as_ref().map(Tensor::axes_by_cost)
     }
 
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        let (covering, out) = (self.groups.covering(region), out.as_chunks_mut().0);
-        let (codes, scales) = (self.codes.read_f64(region)?, self.scales.read_f64(&covering)?);
-        let zeros = self.zeros.as_ref().map(|zeros| zeros.read_f64(&covering)).transpose()?;
-        self.groups.for_each_run(region, &covering, |run, group| {
-            let (scale, zero) = (scales[group], zeros.as_ref().map_or(0.0, |zeros| zeros[group]));
-            for (element, code) in out[run.clone()].iter_mut().zip(&codes[run]) {
-                *element = (((code - zero) * scale) as f32).to_le_bytes();
+        let (covering, columns) = self.needs(region);
+        let columns = columns.map(|(tensor, region)| tensor.read_f64(&region)).transpose()?;
+        let columns: Option<Vec<usize>> = columns.map(|groups| groups.into_iter().map(|it| it as usize).collect());
+        if columns.iter().flatten().any(|&group| Some(&(group as u64)) >= covering.extent.last()) {
+            return Err(Fault::broken(Code::Quantization, "A column is in a group that has no scale."));
+        }
+        let layout = columns.as_deref().map_or(Row::Runs(self.groups.run(region)), Row::Scattered);
+        let read = |term: &Option<Tensor>| term.as_ref().map(|term| term.read_f32(&covering)).transpose();
+        let (zeros, offsets) = (read(&self.zeros)?, read(&self.offsets)?);
+        let is_wide = self.scales.dtype == Dtype::F64;
+        let scales = if is_wide { self.scales.read_buffer(&covering) } else { self.scales.read_f32(&covering) }?;
+        let codes = self.codes.as_ref().map(|it| it.read_buffer(region).map(|bytes| (it.dtype, bytes))).transpose()?;
+        let out = out.as_chunks_mut().0;
+        dispatch!(Level::new(), _simd => {
+            for (span, group) in self.groups.rows(region, &covering) {
+                let row = &mut out[span.clone()];
+                match &codes {
+                    Some((dtype, bytes)) => widen(*dtype, &bytes[span.start * dtype.width()..span.end * dtype.width()], row),
+                    None => row.fill(1f32.to_le_bytes()),
+                }
+                if let Some(zeros) = &zeros {
+                    layout.apply(row, &zeros.as_chunks().0[group..], |value, zero| value - f32::from_le_bytes(zero));
+                }
+                // The product of two f32 is exact in f64, so only wider scales need that.
+                if is_wide {
+                    let times = |value, scale| (f64::from(value) * f64::from_le_bytes(scale)) as f32;
+                    layout.apply(row, &scales.as_chunks().0[group..], times);
+                } else {
+                    layout.apply(row, &scales.as_chunks().0[group..], |value, scale| value * f32::from_le_bytes(scale));
+                }
+                if let Some(offsets) = &offsets {
+                    layout.apply(row, &offsets.as_chunks().0[group..], |value, offset| value + f32::from_le_bytes(offset));
+                }
             }
         });
-        Ok(())
-    }
-}
-
-/// Broadcasts each group's value to all of its elements.
-struct Spread(Tensor, Groups);
-
-impl Compute for Spread {
-    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        let (covering, out) = (self.1.covering(region), out.as_chunks_mut().0);
-        let values = self.0.read_f64(&covering)?;
-        self.1.for_each_run(region, &covering, |run, group| out[run].fill((values[group] as f32).to_le_bytes()));
         Ok(())
     }
 }

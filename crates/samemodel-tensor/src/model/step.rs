@@ -29,6 +29,8 @@ pub enum Step {
     Offset,
     /// A normalisation was folded in.
     Fold,
+    /// Scales of channels were moved between it and a neighbour, as AWQ and SmoothQuant do.
+    Smooth,
     /// A LoRA adapter was merged in.
     Adapter,
     /// It was decoded from a quantised or sparse encoding.

@@ -23,6 +23,11 @@ pub trait Compute: Send + Sync {
     /// slowly.
     fn announce(&self, _region: &Region, _prefetch: &mut Prefetch) {}
 
+    /// As [`Tensor::axes_by_cost`], where that may not be row-major.
+    fn axes_by_cost(&self) -> Option<SmallVec<[usize; 4]>> {
+        self.stand_in().map(|it| it.likely_axes.into())
+    }
+
     /// Whether it represents one view of a storage, so that the names that share it are tied.
     fn is_storage(&self) -> bool {
         false
@@ -204,7 +209,7 @@ impl Tensor {
                 }
                 Derived::Window(inner, _) => return inner.axes_by_cost(),
                 Derived::Pieces(pieces) => return pieces.first().map_or(axes, |(_, piece)| piece.axes_by_cost()),
-                Derived::Computed(compute) => return compute.stand_in().map_or(axes, |it| it.likely_axes.into()),
+                Derived::Computed(compute) => return compute.axes_by_cost().unwrap_or(axes),
                 Derived::Flattened(_) => {}
             },
             Recipe::Unread(_) | Recipe::Absent => {}

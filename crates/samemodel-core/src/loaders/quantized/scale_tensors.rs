@@ -1,8 +1,9 @@
-//! Decodes FP8 and int8 checkpoints that store a scale tensor beside each weight.
+//! Decodes FP8 and int8 weights that have a scale tensor beside them, and no config.
 
-use samemodel_tensor::model::{Dtype, Groups, Scaled, Tensor, squeezed};
+use samemodel_base::fault::Result;
+use samemodel_tensor::model::{Dtype, Extras, Groups, Precision, Scaled, Tensor, squeezed};
 
-use super::{Parts, QuantScheme};
+use super::{Parts, QuantScheme, contradiction};
 
 /// Suffixes that turn a weight's name into its scale's. Both multiply: `_inv` is the inverse of the quantisation
 /// factor.
@@ -10,24 +11,32 @@ const SCALES: [&str; 2] = ["_scale", "_scale_inv"];
 /// Names that replace `weight` instead, as ComfyUI and DeepSeek write them.
 const LAYER_SCALES: [&str; 2] = ["scale_weight", "scale"];
 const ZEROS: &str = "_zero_point";
-const USUAL_BLOCK: u64 = 128;
+pub const USUAL_BLOCK: u64 = 128;
 
 pub struct ScaleTensors;
 
+pub fn holds_codes(tensor: &Tensor) -> bool {
+    use Dtype::*;
+    matches!(tensor.dtype, F8E4m3 | F8E4m3Uz | F8E5m2 | F8E5m2Uz | I8)
+}
+
+pub fn scales<'m>(parts: &mut Parts<'_, 'm>) -> Result<&'m Tensor> {
+    let scales = SCALES.iter().find_map(|suffix| parts.suffixed(suffix));
+    let scales = scales.or_else(|| LAYER_SCALES.iter().find_map(|key| parts.beside(key)));
+    scales.ok_or_else(|| contradiction("it has no scales beside it"))
+}
+
 impl QuantScheme for ScaleTensors {
     fn weight_of(&self, name: &str, tensor: &Tensor) -> Option<String> {
-        use Dtype::*;
-        matches!(tensor.dtype, F8E4m3 | F8E4m3Uz | F8E5m2 | F8E5m2Uz | I8).then(|| name.to_owned())
+        holds_codes(tensor).then(|| name.to_owned())
     }
 
-    fn decode(&self, parts: &mut Parts) -> Option<Tensor> {
-        let scales = SCALES.iter().find_map(|suffix| parts.suffixed(suffix));
-        let scales = scales.or_else(|| LAYER_SCALES.iter().find_map(|key| parts.beside(key)));
-        let scales = scales.filter(|it| it.dtype.float().is_some())?.clone();
-        let (codes, zeros) = (parts.codes.clone(), parts.suffixed(ZEROS).cloned());
-        parts.take_activation_scales();
-        let groups = groups(codes.shape(), scales.shape())?;
-        Scaled { codes, scales, zeros, groups }.into_tensor_with(parts.companions(), 0.0)
+    fn decode(&self, parts: &mut Parts) -> Result<Tensor> {
+        let (codes, scales, zeros) = (parts.codes.clone(), scales(parts)?.clone(), parts.suffixed(ZEROS).cloned());
+        parts.take_activation_scales(false)?;
+        let groups = groups(codes.shape(), scales.shape()).ok_or_else(|| contradiction("its scales do not fit it"))?;
+        let precision = Precision::of(codes.dtype, 8, scales.dtype);
+        parts.finish(Scaled { codes, scales, zeros, groups }, precision, Extras::default())
     }
 }
 
