@@ -159,6 +159,7 @@ impl<'a> Comparer<'a> {
         let CompareOptions { ignore, weights_only, .. } = self.options;
         report.findings.extend(other_files::compare([source, export], ignore, !weights_only, &self.meter)?);
         report.findings.extend(loadable::examine(export, !weights_only, &self.meter)?);
+        report.findings.extend(llama_cpp::faults(&export.model));
         report.findings.extend(stale_copies::stale(export, false, &self.options.progress)?);
         for (ours, theirs) in [(source, export), (export, source)] {
             if theirs.config().is_some() && !theirs.model.is_live {

@@ -34,6 +34,10 @@ impl Formula {
         self.settings().map(|key| format!("{}{key}", context.place))
     }
 
+    pub fn has_index(&self) -> bool {
+        self.0.contains('#')
+    }
+
     pub fn settings(&self) -> impl Iterator<Item = &str> {
         self.0.split(' ').filter_map(|word| word.strip_prefix('$'))
     }
@@ -51,6 +55,10 @@ impl Formula {
                 (("'", text), _) => Some(text.into()),
                 (_, "?") => None,
                 (_, "int" | "ceil" | "len" | "not" | "bool") => stack.pop()?.and_then(|operand| unary(word, &operand)),
+                (_, "else") => {
+                    let fallback = stack.pop()?;
+                    stack.pop()?.or(fallback)
+                }
                 (_, "if") => {
                     let (otherwise, then) = (stack.pop()?, stack.pop()?);
                     stack.pop()?.and_then(|condition| if is_true(&condition) { then } else { otherwise })

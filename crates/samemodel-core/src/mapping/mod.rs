@@ -93,6 +93,9 @@ pub enum Op {
     /// Removes the axes of length one.
     #[serde(skip)]
     Squeeze,
+    /// Removes this many of the first rows.
+    #[serde(skip)]
+    DropRows(u64),
     /// As in PyTorch, like the next variant.
     Permute(Vec<i64>),
     Reshape(Vec<i64>),
@@ -128,6 +131,7 @@ impl Op {
                 Step::Permute
             }
             (Self::Reshape(_) | Self::Squeeze, _) => Step::Reshape,
+            (Self::DropRows(_), _) => Step::Split,
             (Self::Scale(_), _) => Step::Scale,
             (Self::Offset(_), _) => Step::Offset,
             (Self::NegatedExp, _) => Step::Exp,
@@ -160,6 +164,10 @@ impl Op {
                 made.collect()
             }
             Self::Squeeze => each(lists, |_, tensor| in_shape(tensor, &squeezed(tensor.shape()))),
+            &Self::DropRows(count) => each(lists, |_, tensor| {
+                let kept = tensor.shape().first().and_then(|rows| rows.checked_sub(count));
+                Ok(tensor.slice(0, count, kept.ok_or_else(|| format!("it has fewer than {count} rows"))?))
+            }),
             Self::NegatedExp => each(lists, |_, tensor| Ok(self.computed(tensor, false, FloatFormat::F32).0)),
             Self::Permute(axes) => each(lists, |_, tensor| {
                 let order: Vec<_> = axes.iter().map(|&axis| position(axis, tensor)).try_collect()?;
@@ -202,6 +210,11 @@ impl Op {
                 let back = (0..axes.len() as i64).sorted_by_key(|&at| axes[at as usize].rem_euclid(axes.len() as i64));
                 Self::Permute(back.collect()).apply(lists)
             }
+            // Nothing says what those rows were.
+            &Self::DropRows(count) => each(lists, |at, tensor| {
+                let dropped = like[at][0].slice(0, 0, count);
+                concatenated(&[dropped.cast(tensor.dtype).unwrap_or(dropped), tensor.clone()], 0)
+            }),
             // Any other shape would be reshaped too, and so pass for the right one.
             Self::Reshape(_) | Self::Squeeze => {
                 let made = self.apply(like)?;

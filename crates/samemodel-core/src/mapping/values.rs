@@ -18,10 +18,10 @@ impl Op {
                 let error = move |x: f64| spacing((x + term).abs().max(x.abs())) / 2.0;
                 (tensor.mapped(move |x| x + term), tensor.mapped(error))
             }
-            // The factor is rounded too.
+            // The factor is rounded too, and may be applied in two steps.
             (&Self::Scale(Constant(factor)), _) => {
                 let factor = if is_reverted { factor.recip() } else { factor };
-                (tensor.mapped(move |x| x * factor), tensor.mapped(move |x| 2.0 * spacing(x * factor)))
+                (tensor.mapped(move |x| x * factor), tensor.mapped(move |x| 4.0 * spacing(x * factor)))
             }
             // Libraries compute exp to within one unit in the last place.
             (Self::NegatedExp, false) => (tensor.mapped(|x| -x.exp()), tensor.mapped(move |x| 2.0 * spacing(x.exp()))),

@@ -135,6 +135,9 @@ impl Package {
             (Some(folder), _) if self.model.metadata.is_none() && other.model.metadata.is_some() => {
                 llama_cpp::prepare(&mut self.model, &folder, &other.model).map(|()| Vec::new())
             }
+            _ if self.model.metadata.is_some() && other.model.metadata.is_none() => {
+                llama_cpp::add_weights_in_metadata(&mut self.model).map(|()| Vec::new())
+            }
             (None, Some(pipeline)) => settings::compare_markers(&mut self.model, pipeline),
             _ => Ok(Vec::new()),
         }

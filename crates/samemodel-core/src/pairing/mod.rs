@@ -95,7 +95,7 @@ pub fn plan<'m>([source, export]: [&'m Model; 2], policy: &Policy, meter: &Meter
     if source.is_unnamed || export.is_unnamed {
         matcher.link_lone_tensors(source.is_unnamed != export.is_unnamed);
     }
-    gguf::link([source, export], &mut matcher, policy);
+    gguf::link([source, export], &mut matcher, policy, meter)?;
     onnx::link([source, export], &mut matcher, policy, meter)?;
     let ties = ties::account([source, export], &matcher, policy, meter, &mut plan.findings)?;
     plan.findings.append(&mut matcher.findings);

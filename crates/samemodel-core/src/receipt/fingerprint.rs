@@ -90,7 +90,7 @@ fn hash_metadata(metadata: &Metadata) -> String {
     fn datum<'t>(out: &'t mut Transcript, value: &Datum) -> &'t mut Transcript {
         match value {
             Datum::One(plain) => out.plain(plain),
-            Datum::List(items) => out.text("list").list(items, datum),
+            Datum::List(items) => out.text("list").list(items.iter(), |out, item| datum(out, &item)),
         }
     }
     let keys = metadata.values.iter().filter(|(key, _)| !key.starts_with("split.")).collect_vec();

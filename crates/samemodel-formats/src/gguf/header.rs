@@ -3,7 +3,7 @@
 use samemodel_base::bytes::{Bytes, Cursor};
 use samemodel_base::fault::{Fault, Result};
 use samemodel_base::limits;
-use samemodel_tensor::model::{Datum, Dims, Dtype, Metadata, Plain};
+use samemodel_tensor::model::{Datum, Dims, Dtype, List, Metadata, Plain, Texts};
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -104,26 +104,22 @@ impl Reader<'_> {
         Ok(count)
     }
 
-    fn bytes(&mut self) -> Result<Vec<u8>> {
+    fn bytes(&mut self) -> Result<&[u8]> {
         let length = self.count("bytes of text", 1)?;
         limits::HEADER_BYTES.check(self.file, self.cursor.position() + length)?;
-        Ok(self.cursor.take(length as usize)?.to_vec())
+        self.cursor.take(length as usize)
     }
 
     fn name(&mut self) -> Result<String> {
         let start = self.cursor.position();
-        String::from_utf8(self.bytes()?)
+        String::from_utf8(self.bytes()?.to_vec())
             .map_err(|_| self.damaged(format_args!("the name at byte {start} is not UTF-8")))
     }
 
     fn value(&mut self, key: &str, kind: u32, depth: u64) -> Result<Datum> {
         let plain = match (kind, scalar_dtype(kind)) {
             (ARRAY, _) => return self.array(key, depth),
-            // Some vocabularies hold tokens that are parts of a character.
-            (STRING, _) => match String::from_utf8(self.bytes()?) {
-                Ok(text) => Plain::Text(text.into()),
-                Err(error) => Plain::Bytes(error.into_bytes().into()),
-            },
+            (STRING, _) => return self.bytes().map(Datum::of_text),
             (_, Some(Dtype::Bool)) => Plain::Bool(self.cursor.byte()? != 0),
             (_, Some(dtype)) => Plain::Number(dtype.number(&self.word(dtype.width())?[..dtype.width()])),
             (_, None) => return Err(self.damaged(format_args!("{key} has the unknown value type {kind}"))),
@@ -138,7 +134,24 @@ impl Reader<'_> {
         let count = self.count(&format!("items in {key:.80}"), least_bytes)?;
         self.values += count;
         limits::METADATA_VALUES.check(self.file, self.values)?;
-        (0..count).map(|_| self.value(key, kind, depth + 1)).collect::<Result<_>>().map(Datum::List)
+        Ok(Datum::List(match scalar_dtype(kind) {
+            None if kind == STRING => {
+                let mut texts = Texts::default();
+                for _ in 0..count {
+                    texts.write(self.bytes()?);
+                    texts.end();
+                }
+                List::Texts(texts)
+            }
+            Some(dtype) if dtype != Dtype::Bool => {
+                let mut bytes = self.cursor.take(count as usize * dtype.width())?.to_vec();
+                if self.big_endian {
+                    bytes.chunks_exact_mut(dtype.width()).for_each(<[u8]>::reverse);
+                }
+                List::Numbers(dtype, bytes)
+            }
+            _ => List::Other((0..count).map(|_| self.value(key, kind, depth + 1)).collect::<Result<_>>()?),
+        }))
     }
 
     fn tensor(&mut self) -> Result<Described> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Number, Plain};
+use super::{Dtype, Number, Plain, Texts};
 
 /// GGUF's keys and values.
 #[derive(Default)]
@@ -28,7 +28,44 @@ pub struct GgufLayoutSettings {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Datum {
     One(Plain),
-    List(Vec<Datum>),
+    List(List),
+}
+
+/// A vocabulary has hundreds of thousands of items, so texts and numbers stay packed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum List {
+    Texts(Texts),
+    /// Little-endian.
+    Numbers(Dtype, Vec<u8>),
+    Other(Vec<Datum>),
+}
+
+impl List {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Texts(texts) => texts.len(),
+            Self::Numbers(dtype, bytes) => bytes.len() / dtype.width(),
+            Self::Other(items) => items.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn get(&self, at: usize) -> Option<Datum> {
+        match self {
+            Self::Texts(texts) => texts.bytes(at).map(Datum::of_text),
+            Self::Numbers(dtype, bytes) => {
+                Some(Datum::One(Plain::Number(dtype.number(bytes.chunks_exact(dtype.width()).nth(at)?))))
+            }
+            Self::Other(items) => items.get(at).cloned(),
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Datum> {
+        (0..self.len()).map(|at| self.get(at).unwrap_or(Datum::One(Plain::None)))
+    }
 }
 
 impl Metadata {
@@ -42,6 +79,15 @@ impl Metadata {
 }
 
 impl Datum {
+    /// Some vocabularies hold tokens that are parts of a character.
+    pub fn of_text(bytes: &[u8]) -> Self {
+        Self::One(str::from_utf8(bytes).map_or_else(|_| Plain::Bytes(bytes.into()), |text| Plain::Text(text.into())))
+    }
+
+    pub fn texts(&self) -> Option<&Texts> {
+        if let Self::List(List::Texts(texts)) = self { Some(texts) } else { None }
+    }
+
     pub fn text(&self) -> Option<&str> {
         match self {
             Self::One(Plain::Text(text)) => Some(text),
@@ -49,7 +95,7 @@ impl Datum {
         }
     }
 
-    pub fn list(&self) -> Option<&[Self]> {
+    pub fn list(&self) -> Option<&List> {
         match self {
             Self::List(items) => Some(items),
             Self::One(_) => None,
@@ -74,7 +120,7 @@ impl fmt::Display for Datum {
             }
             Self::One(plain) => plain.fmt(formatter),
             Self::List(items) => {
-                let shown: Vec<_> = items.iter().take(SHOWN).map(Self::to_string).collect();
+                let shown: Vec<_> = items.iter().take(SHOWN).map(|item| item.to_string()).collect();
                 let rest = if items.len() > SHOWN { format!(", … {} in all", items.len()) } else { String::new() };
                 write!(formatter, "[{}{rest}]", shown.join(", "))
             }

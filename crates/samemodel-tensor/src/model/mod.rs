@@ -24,6 +24,7 @@ pub mod scratch;
 mod sparse;
 mod step;
 mod tensor;
+mod texts;
 mod unit_axes;
 mod view;
 
@@ -33,8 +34,8 @@ pub use dtype::{Class, Dtype, Number};
 pub use float::FloatFormat;
 pub use groups::Groups;
 pub use low_rank::LowRankUpdate;
-pub use metadata::{Datum, GgufLayoutSettings, Metadata};
 pub use packed::Packing;
+pub use metadata::{Datum, GgufLayoutSettings, List, Metadata};
 pub use plain::Plain;
 pub use quantization::{Levels, Precision, Quantization, Scaling};
 pub use region::{Dims, Region, checked_product, row_major_strides, unravel};
@@ -42,6 +43,7 @@ pub use scaled::{Extras, Scaled};
 pub use sparse::{SparseLayout, densified};
 pub use step::Step;
 pub use tensor::{Compute, StandIn, Tensor};
+pub use texts::Texts;
 pub use unit_axes::squeezed;
 pub use view::{Storage, View};
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use toml::Table;
 
 use super::steps::Step;
+use crate::loaders::formula::Formula;
 
 pub const EMBEDDING: &str = "token_embd.weight";
 /// Most architectures use the embedding where a file lacks it.
@@ -30,26 +31,38 @@ pub struct Architecture {
     /// What is done to the tensors whose GGUF names match each pattern. The longest pattern wins.
     pub steps: BTreeMap<String, Vec<Step>>,
     /// GGUF modules that either side may hold whole or in parts.
-    pub fusions: BTreeMap<String, Fusion>,
+    pub fusions: Vec<Fusion>,
     /// Globs for Hugging Face tensors that hold nothing learned, and that every loader works out anew.
     pub buffers: Vec<String>,
+    /// Keys that list a learned number for each layer. Each number is compared as the tensor `blk.{n}.KEY`.
+    pub weights_in_metadata: Vec<String>,
     /// Rows of the embedding and the head that no token has may be dropped.
     pub trims_vocabulary: bool,
     /// Globs for learned weights that the converter leaves out.
     pub left_behind: Vec<String>,
+    /// What each GGUF key must be, as a formula over config.json. `$a|b` is a setting with two spellings.
+    pub settings: BTreeMap<String, Formula>,
     /// Keys of config.json that GGUF cannot state, with the values that llama.cpp computes as.
     pub requires: BTreeMap<String, Vec<Value>>,
-    /// The same, where another value is only a warning.
-    pub assumes: BTreeMap<String, Vec<Value>>,
-    /// Set if the metadata holds a sliding window. Above 1, every such layer goes without it.
-    pub window_period: Option<u64>,
-    /// What llama.cpp takes for a key that is left out, where that is not the same for all architectures.
-    pub defaults: BTreeMap<String, Value>,
+    /// Globs for keys of config.json that change no output, or only through the tensors' names and shapes. Any key that
+    /// no field mentions must be at its default.
+    pub harmless: Vec<String>,
+    /// What llama.cpp takes for a key that a file leaves out or that it does not read, as a formula over GGUF keys.
+    pub defaults: BTreeMap<String, Formula>,
+    /// What it then makes of the key.
+    pub overrides: BTreeMap<String, Formula>,
+    /// The keys for which 0 means the default.
+    pub zero_is_unset: Vec<String>,
+    /// Globs for GGUF keys that need no counterpart, since they change no output or must fit the tensors' shapes.
+    pub informative: Vec<String>,
+    /// A period of sliding layers starts with the layer that does not slide.
+    pub full_attention_first: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fusion {
+    pub whole: String,
     pub parts: Vec<String>,
     #[serde(default)]
     pub axis: i64,
@@ -58,8 +71,11 @@ pub struct Fusion {
 }
 
 impl Architecture {
+    /// `None` if the architecture is not known, or `model_type` is of none that is.
     pub fn of(metadata: &Metadata, model_type: Option<&str>) -> Option<Self> {
-        Self::named(metadata.architecture()?, model_type)
+        let architecture = Self::named(metadata.architecture()?, model_type)?;
+        let is_known = |name| architecture.converts(name) || Self::names_for(name).next().is_some();
+        model_type.is_none_or(is_known).then_some(architecture)
     }
 
     fn named(name: &str, model_type: Option<&str>) -> Option<Self> {
@@ -109,11 +125,13 @@ fn extend(fields: &mut Table, part: &Table) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::loaders::llama_cpp::loading::LOADING;
     use crate::mapping::Pattern;
 
     #[test]
     fn every_architecture_parses_and_names_an_embedding() {
         for (name, _) in FILES {
+            assert!(LOADING.row(name).is_some(), "run tools/make_gguf_tables.py for {name}");
             for model_type in Architecture::named(name, None).unwrap().model_types {
                 let architecture = Architecture::named(name, Some(&model_type)).unwrap();
                 assert!(architecture.names.values().any(|module| module == "token_embd"), "{name}");

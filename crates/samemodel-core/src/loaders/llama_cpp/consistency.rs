@@ -1,42 +1,59 @@
-//! Checks a GGUF model's metadata against itself and its tensors.
+//! Finds what makes llama.cpp refuse or misload a GGUF model.
 
-use std::collections::{BTreeMap, BTreeSet};
-
+use foldhash::HashMap;
 use itertools::Itertools;
 use samemodel_base::fault::Code;
 use samemodel_base::names;
 use samemodel_tensor::model::{Datum, Metadata, Model};
+use serde_json::Value;
 
-use super::metadata::{self, ARCHITECTURE};
-use super::vocabulary::{SCORES, TOKENS, TYPES};
-use super::{Architecture, EMBEDDING};
+use super::loading::{LOADING, Loading};
+use super::metadata::{self, ARCHITECTURE, KIND, PRE_TOKENIZER};
+use super::vocabulary::{MERGES, SCORES, TOKENS, TYPES};
+use super::{Kind, adapter, pre_tokenizer};
 use crate::report::Finding;
 
+/// llama.cpp's own limit.
+const MOST_LAYERS: u64 = 512;
+const MOST_LISTED: usize = 10;
+/// The endings of the scales that llama.cpp looks for beside any weight.
+const SCALES: [&str; 4] = [".scale", ".input_scale", ".k_scale", ".v_scale"];
+
+/// The faults, and what leaves a doubt.
 pub fn check(model: &Model) -> Vec<Finding> {
     let Some(metadata) = model.metadata.as_deref() else { return Vec::new() };
-    let mut problems = of_lists(metadata);
-    let mut unloadable = None;
-    if Architecture::of(metadata, None).is_some()
-        && metadata.get("general.type").and_then(Datum::text).is_none_or(|it| it == "model")
-    {
-        problems.extend(of_layers(model, metadata).into_iter().chain(of_shapes(model, metadata)));
-        let lacks_embedding = model.tensors().all(|(name, _)| name != EMBEDDING);
-        let keys = metadata::unstated_sizes(metadata);
-        // Without any size keys, the file is only a container of tensors and not a whole model.
-        let is_container = keys.iter().any(|key| key.ends_with(".block_count"));
-        problems.extend((lacks_embedding && !is_container).then(|| format!("it lacks {EMBEDDING}")));
-        unloadable = (!keys.is_empty()).then(|| format!("it has no {}, which llama.cpp needs", keys.join(", ")));
+    let (file, name) = (&metadata.file, metadata.architecture().unwrap_or_default());
+    let mut findings = faults(model);
+    let mut doubts = stray_ids(metadata).chain(pre_tokenizer::doubt(metadata)).collect_vec();
+    match Kind::of(metadata) {
+        Kind::Container if name.is_empty() => doubts.push(format!("it has no {ARCHITECTURE}, which llama.cpp needs")),
+        Kind::Container => doubts.push(format!("it has no {name}.block_count, so llama.cpp cannot run it")),
+        Kind::Model if LOADING.row(name).is_none() => {
+            let message = format!(
+                "{file}: the architecture `{name}` is not known, so it was not checked whether llama.cpp finds all \
+                 that it needs. Run it with `samemodel parity`."
+            );
+            findings.push(Finding::error(Code::UnknownArchitecture, message));
+        }
+        Kind::Model | Kind::Adapter => {}
     }
-    let file = &metadata.file;
-    let broken = |problem| Finding::broken(Code::GgufMetadata, format!("{file}: {problem}. Convert the model again."));
-    let unnamed = metadata.architecture().is_none().then(|| format!("it has no {ARCHITECTURE}, which llama.cpp needs"));
-    let doubts = unnamed
-        .into_iter()
-        .chain(unloadable)
-        .chain(stray_ids(metadata))
-        .chain(super::pre_tokenizer_problem(metadata).map(|(_, problem)| problem));
-    let warning = |problem| Finding::warning(Code::GgufMetadata, format!("{file}: {problem}."));
-    problems.into_iter().map(broken).chain(doubts.map(warning)).collect()
+    findings.extend(doubts.into_iter().map(|doubt| Finding::warning(Code::GgufMetadata, format!("{file}: {doubt}."))));
+    findings
+}
+
+pub fn faults(model: &Model) -> Vec<Finding> {
+    let Some(metadata) = model.metadata.as_deref() else { return Vec::new() };
+    let mut problems = of_lists(metadata);
+    match (Kind::of(metadata), metadata.architecture()) {
+        (Kind::Adapter, _) => problems.extend(adapter::faults(model, metadata)),
+        (Kind::Model, None) => problems.push(format!("it has no {ARCHITECTURE}, which llama.cpp needs")),
+        (Kind::Model, Some(name)) if let Some(loading) = LOADING.row(name) => {
+            problems.extend(of_model(model, metadata, name, loading));
+        }
+        _ => {}
+    }
+    let broken = |problem| format!("{}: {problem}. Convert the model again.", metadata.file);
+    problems.into_iter().map(|problem| Finding::broken(Code::GgufMetadata, broken(problem))).collect()
 }
 
 fn length(metadata: &Metadata, key: &str) -> Option<u64> {
@@ -62,58 +79,75 @@ fn stray_ids(metadata: &Metadata) -> impl Iterator<Item = String> {
     })
 }
 
-/// In every known architecture, all layers hold the same tensors.
-fn of_layers(model: &Model, metadata: &Metadata) -> Vec<String> {
-    let mut layers: BTreeMap<u64, BTreeSet<&str>> = BTreeMap::new();
-    for (number, part) in model.tensors().filter_map(|(name, _)| name.strip_prefix("blk.")?.split_once('.')) {
-        number.parse().into_iter().for_each(|number| _ = layers.entry(number).or_default().insert(part));
+fn of_model(model: &Model, metadata: &Metadata, name: &str, loading: &Loading) -> Vec<String> {
+    let text = |key| metadata.get(key).and_then(Datum::text);
+    let of_tokenizer = match text(KIND) {
+        Some("no_vocab" | "none") => &[][..],
+        Some("gpt2") if text(PRE_TOKENIZER) != Some("kimi-k2") => &[TOKENS, MERGES],
+        _ => &[KIND, TOKENS],
+    };
+    let keys = loading
+        .needs
+        .iter()
+        .map(|key| key.strip_prefix('/').map_or_else(|| format!("{name}.{key}"), str::to_owned))
+        .chain(of_tokenizer.iter().map(|&it| it.into()));
+    let absent = keys.filter(|key| metadata.get(key).is_none()).join(", ");
+    let mut problems =
+        Vec::from_iter((!absent.is_empty()).then(|| format!("it has no {absent}, which llama.cpp needs")));
+
+    let facts = metadata::facts(metadata);
+    let value = |key: &str| match key {
+        "tokens" => {
+            length(metadata, TOKENS).or_else(|| metadata.get(&format!("{name}.vocab_size"))?.count()).map(Value::from)
+        }
+        _ => Some(facts.get(key)?.value().clone()),
+    };
+    let count = |key: &str| value(key)?.as_u64();
+    problems.extend(of_experts(name, &count));
+    let is_texts = |key: &&str| metadata.get(key).is_none_or(|stated| stated.texts().is_some());
+    problems
+        .extend([TOKENS, MERGES].iter().filter(|key| !is_texts(key)).map(|key| format!("{key} is no list of texts")));
+    match count("block_count") {
+        Some(layers @ 1..=MOST_LAYERS) => {
+            let layers = layers.max(count("decoder_block_count").unwrap_or(0).min(MOST_LAYERS));
+            problems.extend(of_tensors(model, metadata, loading, layers, &value));
+        }
+        _ if let Some(stated) = metadata.get(&format!("{name}.block_count")) => {
+            problems.push(format!("{name}.block_count is {stated}, but llama.cpp takes 1 to {MOST_LAYERS} layers"));
+        }
+        _ => {}
     }
-    let key = format!("{}.block_count", metadata.architecture().unwrap_or_default());
-    let count = metadata.get(&key).and_then(Datum::count);
-    if let Some(count) = count.filter(|&count| layers.len() as u64 != count || !layers.keys().copied().eq(0..count)) {
-        let held = layers.keys().map(|number| format!("blk.{number}")).collect_vec();
-        let held = if held.is_empty() { "none".to_owned() } else { names::fold(held.iter().map(String::as_str)) };
-        return vec![format!("{key} is {count}, but the layers that it holds are {held}")];
-    }
-    // The converter fuses Q, K and V layer by layer.
-    let is_optional = |part: &str| ["attn_q.", "attn_k.", "attn_v.", "attn_qkv."].iter().any(|it| part.starts_with(it));
-    let is_fused = layers.values().flatten().any(|part| part.starts_with("attn_qkv."));
-    let holders = layers.values().flatten().filter(|part| !(is_fused && is_optional(part))).counts();
-    let lost = holders.into_iter().sorted().filter(|(_, count)| *count < layers.len()).take(MOST_LISTED);
-    let lost = lost.filter_map(|(part, _)| Some((layers.iter().find(|(_, parts)| !parts.contains(*part))?.0, part)));
-    lost.map(|(number, part)| format!("it lacks blk.{number}.{part}, which other layers have")).collect()
+    problems
 }
 
-const MOST_LISTED: usize = 10;
+fn of_experts(name: &str, count: &dyn Fn(&str) -> Option<u64>) -> Option<String> {
+    let (experts, used) = (count("expert_count")?, count("expert_used_count")?);
+    (used > experts || used == 0 && experts > 0)
+        .then(|| format!("{name}.expert_used_count is {used}, but expert_count is {experts}"))
+}
 
-fn of_shapes(model: &Model, metadata: &Metadata) -> Vec<String> {
-    let facts = metadata::facts(metadata);
-    let size = |key: &str| facts.get(key)?.values.last()?.as_u64();
-    let product = |heads, width| size(heads)?.checked_mul(size(width)?);
-    // A tensor, an axis counted from the last, and what sets its length.
-    let sizes = [
-        (EMBEDDING, 0, "embedding_length", size("embedding_length")),
-        (EMBEDDING, 1, "the number of tokens", length(metadata, TOKENS)),
-        (
-            "blk.0.attn_q.weight",
-            1,
-            "head_count times key_length",
-            product("attention.head_count", "attention.key_length"),
-        ),
-        (
-            "blk.0.attn_k.weight",
-            1,
-            "head_count_kv times key_length",
-            product("attention.head_count_kv", "attention.key_length"),
-        ),
-        ("blk.0.ffn_down.weight", 0, "feed_forward_length", size("feed_forward_length")),
-        ("blk.0.ffn_down_exps.weight", 2, "expert_count", size("expert_count")),
+fn of_tensors(
+    model: &Model,
+    metadata: &Metadata,
+    loading: &Loading,
+    layers: u64,
+    value: &dyn Fn(&str) -> Option<Value>,
+) -> Vec<String> {
+    let is_drafting = metadata::drafting_layers(metadata);
+    // An adjustment marks a weight that was taken from the metadata.
+    let stored = model.items.iter().filter(|item| item.adjustment.is_none() && !is_drafting(&item.name));
+    let tensors = stored.filter_map(|item| Some((item.name.as_str(), item.tensor()?)));
+    let shapes: HashMap<_, _> = tensors.map(|(name, it)| (name, it.is_readable().then(|| it.shape()))).collect();
+    let outcome = loading.load(&shapes, layers, value);
+    let is_unused = |name: &&str| !outcome.wanted.contains(*name) && !SCALES.iter().any(|it| name.ends_with(it));
+    let unused = shapes.keys().copied().filter(is_unused).sorted().collect_vec();
+    let missing = outcome.missing.iter().map(String::as_str).collect_vec();
+    let settings = format!("with these settings (block_count is {layers})");
+    let lists = [
+        (!missing.is_empty())
+            .then(|| format!("it lacks {}, which llama.cpp needs {settings}", names::summary(&missing))),
+        (!unused.is_empty())
+            .then(|| format!("it holds {}, which llama.cpp has no place for {settings}", names::summary(&unused))),
     ];
-    let tensor = |wanted: &str| model.tensors().find(|(name, _)| *name == wanted).map(|(_, tensor)| tensor);
-    let misfits = sizes.into_iter().filter_map(|(name, axis, what, size)| {
-        let (shape, size) = (tensor(name).filter(|tensor| tensor.is_readable())?.shape(), size?);
-        (*shape.iter().rev().nth(axis).unwrap_or(&1) != size)
-            .then(|| format!("{name} is {shape:?}, but {what} is {size}"))
-    });
-    misfits.collect()
+    lists.into_iter().flatten().chain(outcome.misshapen.iter().take(MOST_LISTED).cloned()).collect()
 }

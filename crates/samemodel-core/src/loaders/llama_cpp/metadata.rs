@@ -2,52 +2,52 @@
 
 use std::collections::BTreeMap;
 
-use samemodel_tensor::model::{Datum, Metadata, Number, Plain};
+use base64::Engine;
+use samemodel_tensor::model::{Datum, List, Metadata, Number, Plain};
 use serde_json::{Value, json};
 
-use super::Architecture;
-use super::facts::{self, Fact, Facts};
+use super::facts::{self, Fact, Facts, MOST_LAYERS};
+use super::loading::LOADING;
 use super::vocabulary::{LISTS, TOKENS};
+use super::windows::{self, PATTERN};
+use super::{Architecture, Kind, adapter, pre_tokenizer};
+use crate::settings::value;
 
 pub const ARCHITECTURE: &str = "general.architecture";
 pub const TEMPLATE: &str = "tokenizer.chat_template";
 pub const KIND: &str = "tokenizer.ggml.model";
 pub const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
+pub const CHARSMAP: &str = "tokenizer.ggml.precompiled_charsmap";
 
 /// Keys that say who made the file and how it is stored.
 const BOOKKEEPING: [&str; 3] = ["general.", "split.", "quantize."];
-const REQUIRED: [&str; 7] = [
-    "block_count",
-    "context_length",
-    "embedding_length",
-    "feed_forward_length",
-    "attention.head_count",
-    "attention.layer_norm_epsilon",
-    "attention.layer_norm_rms_epsilon",
-];
-/// The pre-tokenizers whose texts start with BOS unless the file says otherwise.
-const ADDING_BOS: [&str; 7] = ["llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "chameleon"];
 
+/// By key, without the architecture's name. A key of the model that llama.cpp does not read starts with a dot.
 pub fn facts(metadata: &Metadata) -> Facts {
-    let mut reading =
-        Reading { metadata, prefix: format!("{}.", metadata.architecture().unwrap_or_default()), facts: Facts::new() };
+    let name = metadata.architecture().unwrap_or_default();
+    let mut reading = Reading { metadata, prefix: format!("{name}."), facts: Facts::new() };
+    let loading = LOADING.row(name);
     for (name, datum) in &metadata.values {
-        let is_elsewhere = LISTS.contains(&name.as_str()) || name.starts_with(TEMPLATE);
-        if name == ARCHITECTURE || !is_elsewhere && !BOOKKEEPING.iter().any(|prefix| name.starts_with(prefix)) {
-            let key = name.strip_prefix(&reading.prefix).unwrap_or(name);
-            let fact = Fact::new(&metadata.file, name, json_of(datum), true);
-            // A per-layer list of equal numbers is equivalent to that number.
-            let uniform =
-                fact.value().as_array().and_then(|all| all.first().filter(|first| all.iter().all(|it| it == *first)));
-            let uniform = uniform.filter(|number| number.is_number()).cloned();
-            // A key without the architecture prefix must not be mistaken for one with it.
-            let is_stray = key == name && !key.starts_with("tokenizer.") && key != ARCHITECTURE;
-            reading.facts.insert(if is_stray { format!(".{key}") } else { key.to_owned() }, fact.or(uniform));
+        let is_elsewhere = LISTS.contains(&name.as_str()) || name.starts_with(TEMPLATE) || name == PRE_TOKENIZER;
+        if name != ARCHITECTURE && (is_elsewhere || BOOKKEEPING.iter().any(|prefix| name.starts_with(prefix))) {
+            continue;
         }
+        let value = if name == CHARSMAP { in_base64(datum) } else { json_of(datum) };
+        let fact = Fact::new(&metadata.file, name, value, true);
+        let (key, fact) = match name.strip_prefix(&reading.prefix) {
+            Some(key) if loading.is_none_or(|it| it.reads(key)) => (key.to_owned(), fact),
+            Some(key) => (format!(".{key}"), fact.minor()),
+            None if ["tokenizer.", "adapter.", ARCHITECTURE].iter().any(|it| name.starts_with(it)) => {
+                (name.clone(), fact)
+            }
+            None => (format!("..{name}"), fact),
+        };
+        reading.facts.insert(key, fact);
     }
-    if let Some(architecture) = Architecture::of(metadata, None) {
-        reading.assume_sizes(&architecture);
-        reading.assume_rope();
+    if Kind::of(metadata) == Kind::Adapter {
+        reading.assume_all("", &json!({adapter::ALPHA: 0.0, adapter::INVOCATION: null}));
+    } else if let Some(architecture) = Architecture::of(metadata, None) {
+        reading.assume_model(&architecture);
     }
     reading.assume_tokenizer();
     reading.facts
@@ -58,12 +58,15 @@ pub fn sizes(metadata: &Metadata) -> BTreeMap<String, f64> {
     facts::numbers(facts(metadata))
 }
 
-/// The keys that every architecture needs, and that the file lacks.
-pub fn unstated_sizes(metadata: &Metadata) -> Vec<String> {
-    let name = metadata.architecture().unwrap_or_default();
-    // An architecture has one of the two epsilons.
-    let sizes = REQUIRED.iter().filter(|key| !key.ends_with("epsilon"));
-    sizes.map(|key| format!("{name}.{key}")).filter(|key| metadata.get(key).is_none()).collect()
+/// Tells the tensors of the last layers, which only draft further tokens, by their names.
+pub fn drafting_layers(metadata: &Metadata) -> impl Fn(&str) -> bool + use<> {
+    let count = |key| metadata.get(&format!("{}.{key}", metadata.architecture()?))?.count();
+    let all = count("block_count").unwrap_or(0);
+    let layers = all.saturating_sub(count("nextn_predict_layers").unwrap_or(0))..all;
+    move |name| {
+        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        layer.is_some_and(|layer| layers.contains(&layer))
+    }
 }
 
 struct Reading<'a> {
@@ -73,85 +76,69 @@ struct Reading<'a> {
 }
 
 impl Reading<'_> {
-    fn get(&self, key: &str) -> Value {
-        self.facts.get(key).and_then(|fact| fact.values.last()).cloned().unwrap_or_default()
-    }
-
-    fn quotient(&self, dividend: &str, divisor: &str) -> Option<u64> {
-        self.get(dividend).as_u64()?.checked_div(self.get(divisor).as_u64()?)
-    }
-
-    fn assume(&mut self, key: &str, value: impl Into<Value>) {
-        let name = if key.starts_with("tokenizer.") { key.to_owned() } else { format!("{}{key}", self.prefix) };
-        self.facts.entry(key.to_owned()).or_insert_with(|| Fact::new(&self.metadata.file, name, value, false));
-    }
-
     fn assume_all(&mut self, prefix: &str, defaults: &Value) {
         for (key, value) in defaults.as_object().into_iter().flatten() {
-            self.assume(&format!("{prefix}{key}"), value.clone());
+            let name = format!("{prefix}{key}");
+            self.facts
+                .entry(name.clone())
+                .or_insert_with(|| Fact::new(&self.metadata.file, name, value.clone(), false));
         }
     }
 
-    fn assume_sizes(&mut self, architecture: &Architecture) {
-        architecture.defaults.iter().for_each(|(key, value)| self.assume(key, value.clone()));
-        REQUIRED.into_iter().for_each(|key| self.assume(key, Value::Null));
-        let head_width = self.quotient("embedding_length", "attention.head_count");
-        let defaults = json!({
-            "attention.head_count_kv": self.get("attention.head_count"),
-            "attention.key_length": head_width,
-            "attention.value_length": head_width,
-            "attention.causal": true,
-            "expert_count": 0,
-            "expert_used_count": 0,
-            "expert_feed_forward_length": self.quotient("feed_forward_length", "expert_used_count"),
-            "expert_shared_feed_forward_length": self.get("feed_forward_length"),
-            "attn_logit_softcapping": 0,
-            "final_logit_softcapping": 0,
-            "pooling_type": 0,
-        });
-        self.assume_all("", &defaults);
-        if let Some(period) = architecture.window_period {
-            self.assume_all("attention.", &json!({"sliding_window": 0, "sliding_window_pattern": period}));
-            let context = self.get("context_length").as_u64();
-            if let Some(window) = self.facts.get_mut("attention.sliding_window")
-                && window.value().as_u64() >= context
+    /// The value that llama.cpp runs with.
+    fn resolve(&self, key: &str, architecture: &Architecture) -> Option<Value> {
+        let other = |key: &str| self.resolve(key, architecture);
+        let is_set =
+            |value: &&Value| value.as_f64() != Some(0.0) || !architecture.zero_is_unset.iter().any(|it| it == key);
+        let stated = self.facts.get(key).map(Fact::value).filter(is_set).cloned();
+        let loaded =
+            stated.or_else(|| facts::evaluate(architecture.defaults.get(key)?, &other, || other("block_count")));
+        match architecture.overrides.get(key) {
+            Some(formula) => formula.evaluate(&|name| if name == key { loaded.clone() } else { other(name) }, &[]),
+            None => loaded,
+        }
+    }
+
+    fn assume_model(&mut self, architecture: &Architecture) {
+        let name = self.metadata.architecture().unwrap_or_default();
+        let layers = self.resolve("block_count", architecture).and_then(|it| it.as_u64()).unwrap_or(0).min(MOST_LAYERS);
+        let all_layers = self.facts.get("block_count").and_then(|fact| fact.value().as_u64());
+        for (key, fact) in self.facts.iter_mut().filter(|(key, _)| !key.ends_with("sections")) {
+            if let Value::Array(of_each) = &mut fact.values[0]
+                && Some(of_each.len() as u64) == all_layers
             {
-                window.values.push(0.into());
+                of_each.truncate(layers as usize);
+                if key != PATTERN
+                    && let [first, rest @ ..] = &of_each[..]
+                    && rest.iter().all(|it| it == first)
+                {
+                    fact.values = vec![first.clone()];
+                }
             }
         }
-    }
-
-    fn assume_rope(&mut self) {
-        if let Some(older) = self.facts.remove("rope.scale_linear") {
-            self.facts.entry("rope.scaling.factor".to_owned()).or_insert(older);
+        let keys = architecture.defaults.keys().chain(architecture.overrides.keys());
+        let resolved: Vec<_> = keys.filter_map(|key| Some((key, self.resolve(key, architecture)?))).collect();
+        for (key, value) in resolved {
+            if self.facts.get(key).is_none_or(|stated| !value::same(stated.value(), &value)) {
+                let is_fixed = self.facts.contains_key(key) || LOADING.row(name).is_some_and(|it| !it.reads(key));
+                let fact = Fact::new(&self.metadata.file, format!("{}{key}", self.prefix), value, false);
+                self.facts.insert(key.clone(), Fact { is_built_in: is_fixed, ..fact });
+            }
         }
-        let is_scaled = self.get("rope.scaling.factor").as_f64().is_some_and(|factor| factor != 0.0 && factor != 1.0);
-        let defaults = json!({
-            "freq_base": 10000.0,
-            "dimension_count": self.get("attention.key_length"),
-            "scaling.type": if is_scaled { "linear" } else { "none" },
-            "scaling.factor": 1.0,
-            "scaling.original_context_length": self.get("context_length"),
-            "scaling.attn_factor": 1.0,
-            "scaling.yarn_beta_fast": 32.0,
-            "scaling.yarn_beta_slow": 1.0,
-            "scaling.yarn_truncate": true,
-            "scaling.yarn_attn_factor": null,
-        });
-        self.assume_all("rope.", &defaults);
-        // LongRoPE's factors are tensors.
-        if let Some(kind) = self.facts.get_mut("rope.scaling.type").filter(|kind| !is_scaled && kind.value() != "yarn")
+        if let Some(pattern) = self.facts.get_mut(PATTERN)
+            && let Some(period) = pattern.value().as_u64()
         {
-            kind.values.push("none".into());
+            pattern.values = vec![windows::of_period(period, layers, architecture.full_attention_first)];
         }
+        windows::simplify(&mut self.facts);
     }
 
     fn assume_tokenizer(&mut self) {
         if self.metadata.get(TOKENS).is_some() {
-            self.assume(KIND, Value::Null);
+            self.assume_all("", &json!({KIND: null}));
         }
-        let adds_bos = ADDING_BOS.iter().any(|name| self.get(PRE_TOKENIZER) == *name);
-        let defaults = match self.get(KIND).as_str() {
+        let adds_bos = pre_tokenizer::row_of(self.metadata).is_some_and(|row| row.add_bos);
+        let defaults = match self.metadata.get(KIND).and_then(Datum::text) {
             Some("llama") => json!({
                 "bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0,
                 "add_bos_token": true, "add_eos_token": false, "add_space_prefix": true,
@@ -159,6 +146,13 @@ impl Reading<'_> {
             Some("gpt2") => {
                 json!({"bos_token_id": 11, "eos_token_id": 11, "add_bos_token": adds_bos, "add_eos_token": false})
             }
+            Some("gemma4") => {
+                json!({"bos_token_id": null, "eos_token_id": null, "add_bos_token": true, "add_eos_token": false})
+            }
+            Some("t5") => json!({
+                "eos_token_id": 1, "unknown_token_id": 2, "padding_token_id": 0, "add_bos_token": false,
+                "add_eos_token": true, "add_space_prefix": false, "precompiled_charsmap": "",
+            }),
             Some("bert") => {
                 // This tokenizer always adds both tokens, regardless of the flags.
                 self.facts.retain(|key, _| !key.starts_with("tokenizer.ggml.add_"));
@@ -176,9 +170,17 @@ impl Reading<'_> {
     }
 }
 
+/// As tokenizer.json holds bytes.
+fn in_base64(datum: &Datum) -> Value {
+    match datum {
+        Datum::List(List::Numbers(_, bytes)) => base64::engine::general_purpose::STANDARD.encode(bytes).into(),
+        other => json_of(other),
+    }
+}
+
 fn json_of(datum: &Datum) -> Value {
     match datum {
-        Datum::List(items) => items.iter().map(json_of).collect(),
+        Datum::List(items) => items.iter().map(|item| json_of(&item)).collect(),
         Datum::One(Plain::Bool(flag)) => (*flag).into(),
         Datum::One(Plain::Text(text)) => (**text).into(),
         // Convert through text, so that an f32 keeps its shortest decimal form.

@@ -6,7 +6,10 @@ use serde_json::Value;
 use crate::loaders::formula::Formula;
 use crate::mapping::{Misfit, Op};
 
-/// Each becomes the [`Op`] of its name.
+/// Limits the list that a file can cause to be made.
+const MOST_PARTS: usize = 256;
+
+/// Each becomes one [`Op`].
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Step {
@@ -20,6 +23,13 @@ pub enum Step {
         groups: Formula,
         sizes: Vec<Formula>,
     },
+    /// Like `Regroup`, with this many equal parts.
+    Tile {
+        #[serde(default)]
+        axis: i64,
+        groups: Formula,
+        parts: Formula,
+    },
     Split {
         #[serde(default)]
         axis: i64,
@@ -31,6 +41,7 @@ pub enum Step {
     Permute(Vec<i64>),
     Reshape(Vec<Formula>),
     Squeeze,
+    DropRows(Formula),
     Offset(f64),
     Scale(Formula),
     NegatedExp,
@@ -58,6 +69,10 @@ impl Step {
             Self::Regroup { axis, groups, sizes } => {
                 Op::Regroup { axis: *axis, groups: number(groups)? as u64, sizes: counts(sizes)? }
             }
+            Self::Tile { axis, groups, parts } => {
+                let sizes = vec![1; (number(parts)? as usize).min(MOST_PARTS)];
+                Op::Regroup { axis: *axis, groups: number(groups)? as u64, sizes }
+            }
             Self::Split { axis, sizes } => Op::Split { axis: *axis, sizes: counts(sizes)? },
             Self::Each(lists) => Op::Each(lists.iter().map(|steps| ops(steps, sizes)).collect::<Result<_, _>>()?),
             &Self::Concatenate(axis) => Op::Concatenate { axis },
@@ -67,6 +82,7 @@ impl Step {
                 Op::Reshape(shape.iter().map(|size| Ok(number(size)? as i64)).collect::<Result<_, Misfit>>()?)
             }
             Self::Squeeze => Op::Squeeze,
+            Self::DropRows(count) => Op::DropRows(number(count)? as u64),
             &Self::Offset(term) => Op::Offset(term.into()),
             Self::Scale(factor) => Op::Scale(number(factor)?.into()),
             Self::NegatedExp => Op::NegatedExp,

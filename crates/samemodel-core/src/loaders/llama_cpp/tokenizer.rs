@@ -1,22 +1,24 @@
 //! Derives the expected GGUF metadata from a Hugging Face tokenizer.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_formats::sentencepiece::{self, Piece};
 use serde_json::Value;
 
 use super::config::Config;
 use super::facts::{Fact, Facts};
-use super::metadata::KIND;
+use super::metadata::{CHARSMAP, KIND};
 use super::vocabulary::{Token, Types, Vocabulary};
 use crate::settings::document::Document;
 use crate::settings::package::Package;
 use crate::settings::tables::{MODELS, TOKENIZERS};
 use crate::settings::tokenizer::{self, CONFIG, Stored, WHOLE};
+use crate::settings::value::Fields;
 
-const PIECES: &str = "tokenizer.model";
+/// The names of a SentencePiece model.
+const PIECES: [&str; 3] = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model"];
 /// GGUF's name for each special token, then transformers' names for it.
 const ROLES: [(&str, &[&str]); 6] = [
     ("bos", &["bos_token", "cls_token"]),
@@ -40,14 +42,15 @@ impl<'a> Tokenizer<'a> {
         let stored = Stored::read(package)?;
         // Llama 3 has a tiktoken file under this name, which is text.
         let is_protobuf = |file: &samemodel_base::bytes::Bytes| file.read_array(0).is_ok_and(|first| first == [0x0a]);
-        let pieces = package.blob(PIECES)?.filter(is_protobuf).as_ref().map(sentencepiece::read).transpose()?;
+        let file = PIECES.into_iter().find(|name| package.has(name)).unwrap_or(PIECES[0]);
+        let pieces = package.blob(file)?.filter(is_protobuf).as_ref().map(sentencepiece::read).transpose()?;
         let options = tokenizer::options_of(&stored, config.map(|config| &config.0));
         let has_vocabulary = pieces.is_some() || !stored.vocabulary.0.is_empty();
         Ok(has_vocabulary.then(|| Self { stored, options, pieces: pieces.unwrap_or_default(), config }))
     }
 
     fn file(&self) -> &'static str {
-        self.stored.vocabulary.0.first().map_or(PIECES, |(file, _)| file)
+        self.stored.vocabulary.0.first().map_or(PIECES[0], |(file, _)| file)
     }
 
     fn model(&self, key: &str) -> &Value {
@@ -73,23 +76,32 @@ impl<'a> Tokenizer<'a> {
 
     pub fn vocabulary(&self) -> Vocabulary<'_> {
         let mut tokens = self.ordinary_tokens();
+        let find = |tokens: &[(u64, Token)], id: u64| tokens.binary_search_by_key(&id, |(id, _)| *id);
+        let mut new = BTreeMap::new();
         // In reverse, so that the file that a loader prefers wins.
         for (text, added) in self.stored.added.0.iter().rev().flat_map(|(_, tokens)| tokens) {
             let Some(id) = added["id"].as_u64() else { continue };
+            let listed = find(&tokens, id).ok();
             let is_reached_otherwise =
-                added["special"] != true && tokens.get(&id).is_some_and(|it| it.types != Types::WHOLE);
+                added["special"] != true && listed.is_some_and(|at| tokens[at].1.types != Types::WHOLE);
             let types = if is_reached_otherwise { Types::WHOLE.or(Types::NORMAL) } else { Types::WHOLE };
-            tokens.insert(id, Token { text: text.into(), types, score: None, is_spare: false });
+            let token = Token { text: text.into(), types, score: None, is_spare: false };
+            match listed {
+                Some(at) => tokens[at].1 = token,
+                None => _ = new.insert(id, token),
+            }
         }
+        tokens.extend(new);
+        tokens.sort_unstable_by_key(|(id, _)| *id);
         // A loader adds these, whether or not they are listed as added.
         for name in ROLES.iter().flat_map(|(_, names)| *names) {
             let id = self.options.fields.get(*name).and_then(|token| self.id_of(token.as_str()?));
-            if let Some(token) = id.and_then(|id| tokens.get_mut(&id)) {
+            if let Some((_, token)) = id.and_then(|id| find(&tokens, id).ok()).map(|at| &mut tokens[at]) {
                 token.types = token.types.or(Types::WHOLE);
             }
         }
         if self.is_word_piece() {
-            for token in tokens.values_mut().filter(|token| token.types != Types::WHOLE) {
+            for (_, token) in tokens.iter_mut().filter(|(_, token)| token.types != Types::WHOLE) {
                 token.text =
                     token.text.strip_prefix("##").map_or_else(|| format!("▁{}", token.text), str::to_owned).into();
             }
@@ -99,7 +111,7 @@ impl<'a> Tokenizer<'a> {
         for (id, token) in &mut tokens {
             token.is_spare = rows.is_some_and(|rows| *id >= rows) || Some(*id) == image;
         }
-        let merges = self.stored.merges.0.first().map(|(_, merges)| merges.iter().map(Cow::from).collect());
+        let merges = self.stored.merges.0.first().map(|(_, merges)| merges);
         Vocabulary { file: self.file(), tokens, merges, appended: self.appended() }
     }
 
@@ -119,7 +131,7 @@ impl<'a> Tokenizer<'a> {
         tokens.filter_map(Value::as_str).filter(|text| self.id_of(text).is_none()).collect()
     }
 
-    fn ordinary_tokens(&self) -> BTreeMap<u64, Token<'_>> {
+    fn ordinary_tokens(&self) -> Vec<(u64, Token<'_>)> {
         let of_piece = |piece: &Piece| match Types::of(piece.kind) {
             // llama.cpp's converter keeps this type only for a token that is listed as added too.
             Types::USER_DEFINED => Types::WHOLE.or(Types::NORMAL),
@@ -147,7 +159,7 @@ impl<'a> Tokenizer<'a> {
             let (types, score) = token(id, text);
             (id, Token { text: text.into(), types, score, is_spare: false })
         });
-        entries.collect()
+        entries.sorted_unstable_by_key(|(id, _)| *id).collect()
     }
 
     pub fn facts(&self) -> Facts {
@@ -166,8 +178,25 @@ impl<'a> Tokenizer<'a> {
         let lowercase = self.steps("normalizer").iter().find_map(|step| step["lowercase"].as_bool());
         let lowercase = lowercase.map(|flag| Fact::new(WHOLE, "normalizer.lowercase", flag, true));
         facts.push(("tokenizer.ggml.normalizer.lowercase".to_owned(), lowercase.or(stated("do_lower_case"))));
-        facts.push(("tokenizer.ggml.add_space_prefix".to_owned(), stated("add_prefix_space")));
+        facts.push(("tokenizer.ggml.add_space_prefix".to_owned(), stated("add_prefix_space").or(self.space_prefix())));
+        let charsmap = self.steps("normalizer").iter().find_map(|step| step.get("precompiled_charsmap").cloned());
+        facts.push((CHARSMAP.to_owned(), charsmap.map(|it| Fact::new(WHOLE, "precompiled_charsmap", it, true))));
         facts.into_iter().filter_map(|(key, fact)| Some((key, fact?))).collect()
+    }
+
+    /// Whether tokenizer.json puts a space before a text.
+    fn space_prefix(&self) -> Option<Fact> {
+        let prepends = |step: &Value| match step["type"].as_str() {
+            Some("Metaspace") => step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
+            kind => kind == Some("Prepend"),
+        };
+        let has_prefix = ["normalizer", "pre_tokenizer"].iter().any(|stage| self.steps(stage).iter().any(prepends));
+        self.stored.pipeline.as_ref().map(|_| Fact::new(WHOLE, "add_prefix_space", has_prefix, true))
+    }
+
+    /// Those of tokenizer.json or, without that file, those that its class builds.
+    pub fn stages(&self) -> Option<Fields> {
+        self.stored.pipeline.clone().or_else(|| tokenizer::built_stages(&self.stored, &self.options))
     }
 
     /// The algorithm, and llama.cpp's names for it.
@@ -178,7 +207,7 @@ impl<'a> Tokenizer<'a> {
         } else if is_byte_level || self.file() == "vocab.json" && !self.stored.merges.0.is_empty() {
             ("byte-level BPE", &["gpt2"])
         } else if !self.pieces.is_empty() {
-            ("SentencePiece", &["llama", "t5"])
+            ("SentencePiece", &["llama", "t5", "gemma4"])
         } else {
             return None;
         };
@@ -224,7 +253,7 @@ impl<'a> Tokenizer<'a> {
         match (&self.stored.pipeline, stated) {
             (_, Some(flag)) if self.steps("post_processor").is_empty() => Some(Fact::new(CONFIG, key, flag, true)),
             (Some(_), _) => Some(Fact::new(WHOLE, key, is_added, is_added || stated.is_some()).or(stated)),
-            (None, _) => Some(Fact::new(CONFIG, &key, self.options.effective(&[&key])?, false).minor()),
+            (None, _) => Some(Fact::new(CONFIG, &key, self.options.effective(&[&key])?, false)),
         }
     }
 

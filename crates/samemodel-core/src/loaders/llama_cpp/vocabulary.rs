@@ -1,11 +1,11 @@
 //! Represents and compares vocabularies and merges in GGUF's terms, whichever format held them.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use itertools::{EitherOrBoth, Itertools};
 use samemodel_base::fault::Code;
-use samemodel_tensor::model::{Datum, Metadata, Plain};
+use samemodel_tensor::model::{Datum, Metadata, Texts};
 use serde_json::Value;
 
 use super::facts::Fact;
@@ -63,42 +63,52 @@ pub struct Token<'a> {
 
 pub struct Vocabulary<'a> {
     pub file: &'a str,
-    pub tokens: BTreeMap<u64, Token<'a>>,
+    /// In the order of their ids.
+    pub tokens: Vec<(u64, Token<'a>)>,
     /// `None` where they are not used, or not known.
-    pub merges: Option<Vec<Cow<'a, str>>>,
+    pub merges: Option<&'a Texts>,
     /// Special tokens that its files lack, and that a loader would add at the end.
     pub appended: Vec<&'a str>,
 }
 
 impl<'a> Vocabulary<'a> {
     pub fn of(metadata: &'a Metadata) -> Option<Self> {
-        let list = |key| metadata.get(key).and_then(Datum::list);
+        static NONE: LazyLock<Texts> = LazyLock::new(Texts::default);
         let kind = metadata.get(super::metadata::KIND).and_then(Datum::text);
-        let (scores, types) = (list(SCORES).unwrap_or_default(), list(TYPES).unwrap_or_default());
-        let token = |(id, token): (usize, &'a Datum)| {
-            let (text, types) = (text_of(token), types.get(id).and_then(Datum::count).map_or(Types::NORMAL, Types::of));
-            let score = match scores.get(id) {
+        let [scores, types] = [SCORES, TYPES].map(|key| metadata.get(key).and_then(Datum::list));
+        let token = |(id, text): (usize, Cow<'a, str>)| {
+            let types = types.and_then(|all| all.get(id)?.count()).map_or(Types::NORMAL, Types::of);
+            let score = match scores.and_then(|all| all.get(id)) {
                 Some(Datum::One(plain)) => plain.number().map(|number| number.parts().0 as f32),
                 _ => Some(0.0),
             };
             let is_spare = types == Types::UNUSED || text.starts_with("[PAD") && text == format!("[PAD{id}]");
             (
                 id as u64,
-                Token { text, types, score: score.filter(|_| !matches!(kind, Some("gpt2" | "bert"))), is_spare },
+                Token {
+                    text,
+                    types,
+                    score: score.filter(|_| !matches!(kind, Some("gpt2" | "bert" | "gemma4"))),
+                    is_spare,
+                },
             )
         };
-        let merges = list(MERGES).or((kind == Some("gpt2")).then_some(&[]));
+        let merges = metadata.get(MERGES).and_then(Datum::texts).or((kind == Some("gpt2")).then_some(&NONE));
         Some(Self {
             file: &metadata.file,
-            tokens: list(TOKENS)?.iter().enumerate().map(token).collect(),
-            merges: merges.map(|merges| merges.iter().map(text_of).collect()),
+            tokens: metadata.get(TOKENS)?.texts()?.iter().enumerate().map(token).collect(),
+            merges,
             appended: Vec::new(),
         })
     }
 
+    fn token(&self, id: u64) -> Option<&Token<'a>> {
+        Some(&self.tokens[self.tokens.binary_search_by_key(&id, |(id, _)| *id).ok()?].1)
+    }
+
     /// Reports a special token that only the GGUF file names, if here it is an ordinary one.
     pub fn check_role(&self, comparison: &mut Comparison, key: &str, id: &Fact) {
-        let token = id.value().as_u64().filter(|_| id.is_stated).and_then(|id| self.tokens.get(&id));
+        let token = id.value().as_u64().filter(|_| id.is_stated).and_then(|id| self.token(id));
         if let Some(token) = token.filter(|token| !token.types.meets(Types::WHOLE)) {
             let stops = ["eos", "eot", "eom"].iter().any(|role| key == format!("tokenizer.ggml.{role}_token_id"));
             let severity = if stops { Severity::Error } else { Severity::Warning };
@@ -106,13 +116,6 @@ impl<'a> Vocabulary<'a> {
             let problem = format!("{key} is {}, but that is the ordinary token {text}", id.value());
             comparison.report(severity, [self.file, &id.file], &id.path(), &problem);
         }
-    }
-}
-
-fn text_of(datum: &Datum) -> Cow<'_, str> {
-    match datum {
-        Datum::One(Plain::Bytes(bytes)) => bytes.escape_ascii().to_string().into(),
-        _ => datum.text().map_or_else(|| datum.to_string().into(), Cow::from),
     }
 }
 
@@ -132,10 +135,10 @@ impl Token<'_> {
 pub fn compare(comparison: &mut Comparison, vocabularies: [&Vocabulary; 2]) {
     let [mut texts, mut types, mut scores, mut merges] = <[Changes; 4]>::default();
     let [source, export] = vocabularies;
-    for pair in source.tokens.iter().merge_join_by(&export.tokens, |ours, theirs| ours.0.cmp(theirs.0)) {
+    for pair in source.tokens.iter().merge_join_by(&export.tokens, |ours, theirs| ours.0.cmp(&theirs.0)) {
         let (id, first) = pair.reduce(|ours, _| ours);
         let add = |changes: &mut Changes, what: String, show: fn(&Token) -> Option<Value>| {
-            let values = <[_; 2]>::from(pair.left_and_right()).map(|side| show(side?.1));
+            let values = <[_; 2]>::from(pair.left_and_right()).map(|side| show(&side?.1));
             changes.add(|| what, values.each_ref().map(Option::as_ref));
         };
         let named = || format!("token {id}, {},", value::show(&(*first.text).into()));
@@ -164,7 +167,7 @@ pub fn compare(comparison: &mut Comparison, vocabularies: [&Vocabulary; 2]) {
         }
         comparison.ignores(&[alias]);
     };
-    if let Some((ours, theirs)) = source.merges.as_ref().zip(export.merges.as_ref()) {
+    if let Some((ours, theirs)) = source.merges.zip(export.merges) {
         merges = Changes::of_merges([ours, theirs]);
     }
     report(TOKENS, "vocab", "vocab entries", &texts);
@@ -172,7 +175,7 @@ pub fn compare(comparison: &mut Comparison, vocabularies: [&Vocabulary; 2]) {
     report(SCORES, "scores", "token scores", &scores);
     report(MERGES, "merges", "merges", &merges);
 
-    let has_scores = vocabularies.map(|side| side.tokens.values().any(|token| token.score.is_some()));
+    let has_scores = vocabularies.map(|side| side.tokens.iter().any(|(_, token)| token.score.is_some()));
     if has_scores[0] != has_scores[1] && vocabularies.iter().any(|side| side.merges.is_none()) {
         let side = usize::from(has_scores[1]);
         comparison.note(

@@ -3,33 +3,38 @@
 //! Steps are always applied to the source, so that the export is compared as it is stored.
 
 mod common_mistakes;
+mod fusions;
 mod layout;
 mod links;
 mod places;
+mod unknown;
 
 use std::collections::BTreeMap;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use itertools::Itertools;
-use samemodel_base::fault::Code;
+use samemodel_base::fault::{Code, Result};
 use samemodel_base::names;
+use samemodel_tensor::measure::Meter;
 use samemodel_tensor::model::{Adjustment, GgufLayoutSettings, Item, Metadata, Model, Value};
 
-use self::layout::{Layout, Member};
-use self::places::{Holders, Places};
+use self::fusions::Stored;
+use self::places::Holders;
 use super::Policy;
 use super::matcher::Matcher;
 use super::slot::{Expected, Side};
-use crate::loaders::llama_cpp::{self, Architecture, EMBEDDING, HEAD, steps};
-use crate::mapping::{Misfit, Op, Pattern};
+use crate::loaders::llama_cpp::{self, Architecture, EMBEDDING, HEAD, Kind};
 use crate::report::{Finding, Step};
 
-pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
+pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy, meter: &Meter) -> Result<()> {
     let (gguf, metadata) = match models.map(|model| model.metadata.as_deref()) {
         [Some(metadata), None] => (Side::Source, metadata),
         [None, Some(metadata)] => (Side::Export, metadata),
-        [Some(_), Some(_)] => return forgive_ranks(matcher),
-        [None, None] => return,
+        [Some(_), Some(_)] => {
+            forgive_ranks(matcher);
+            return Ok(());
+        }
+        [None, None] => return Ok(()),
     };
     let (name, other) = (metadata.architecture().unwrap_or("unnamed"), models[gguf.other()]);
     if gguf == Side::Source {
@@ -37,20 +42,21 @@ pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy) {
     }
     let gguf_layout = other.gguf_layout.clone().unwrap_or_default();
     let Some(architecture) = Architecture::of(metadata, gguf_layout.model_type.as_deref()) else {
-        if matcher.unlinked(gguf).any(|(_, slot)| !slot.ignored) {
-            matcher.findings.push(unknown_architecture(metadata));
-        }
-        return;
+        // A file that only holds tensors is for a program that reads them by the same names.
+        let is_paired = Kind::of(metadata) == Kind::Container && matcher.unlinked(gguf).all(|(_, slot)| slot.ignored);
+        return if is_paired {
+            Ok(())
+        } else {
+            unknown::link(metadata, gguf_layout.model_type.as_deref(), matcher, meter)
+        };
     };
     let sizes = llama_cpp::sizes(metadata).into_iter().chain(gguf_layout.sizes.clone()).collect();
     let allows_cast = policy.tolerance.allow_rounding;
     let conversion = Conversion { name, architecture, metadata, gguf_layout, sizes, gguf, allows_cast };
     conversion.link_all(other, matcher);
     conversion.explain_the_rest(matcher);
+    Ok(())
 }
-
-/// The GGUF model's tensors by name, each with its slot.
-type Stored<'m> = HashMap<&'m str, (usize, &'m Item)>;
 
 struct Conversion<'a> {
     /// The architecture's name.
@@ -113,81 +119,6 @@ impl Conversion<'_> {
         }
     }
 
-    fn size(&self, key: &str) -> Option<serde_json::Value> {
-        self.sizes.get(key).map(|&size| if size.fract() == 0.0 { (size as i64).into() } else { size.into() })
-    }
-
-    /// How `name` is stored: by itself, in parts, or as the first part of a whole. If a size is not known, says which.
-    fn layout(&self, name: &str, places: &Places, stored: &Stored) -> Option<(Layout, Option<Misfit>)> {
-        let own = [name.to_owned()];
-        if stored.contains_key(name) {
-            return self.layout_of(&own, Ok(Vec::new()), &own, places, stored);
-        }
-        let module = name.rsplit('.').nth(1)?;
-        let sibling = |other: &String| name.replace(module, other);
-        self.architecture.fusions.iter().find_map(|(fused, fusion)| {
-            let (whole, parts, axis) = (sibling(fused), fusion.parts.iter().map(sibling).collect_vec(), fusion.axis);
-            // A tensor may be linked only once.
-            if module == fused && parts.iter().all(|part| !places.contains_key(part)) {
-                let length = |part: &String| stored.get(&**part)?.1.tensor()?.shape().get(axis as usize).copied();
-                let cut = match &fusion.steps {
-                    Some(steps) => steps::ops(steps, &|key| self.size(key)),
-                    None => {
-                        Ok(vec![Op::Split { axis, sizes: parts.iter().map(|it| length(it).unwrap_or(1)).collect() }])
-                    }
-                };
-                self.layout_of(&own, cut, &parts, places, stored)
-            } else if module == fusion.parts[0]
-                && fusion.steps.is_none()
-                && !places.contains_key(&whole)
-                && parts.iter().all(|part| !stored.contains_key(&**part))
-            {
-                self.layout_of(&parts, Ok(vec![Op::Concatenate { axis }]), &[whole], places, stored)
-            } else {
-                None
-            }
-        })
-    }
-
-    /// `None` unless all the tensors are there, and experts are numbered from 0 without a gap.
-    fn layout_of(
-        &self,
-        members: &[String],
-        fusion: Result<Vec<Op>, Misfit>,
-        tensors: &[String],
-        places: &Places,
-        stored: &Stored,
-    ) -> Option<(Layout, Option<Misfit>)> {
-        let gguf_slots = tensors.iter().map(|name| Some(stored.get(&**name)?.0)).collect::<Option<_>>()?;
-        let mut unsized_by = None;
-        let mut sized = |ops: Result<Vec<Op>, Misfit>| ops.map_err(|why| unsized_by = Some(why)).unwrap_or_default();
-        let mut layout = Layout { members: Vec::new(), fusion: sized(fusion), change: None, gguf_slots };
-        for name in members {
-            let holders = places.get(name)?;
-            let is_stack = holders.keys().any(Option::is_some);
-            if is_stack && !holders.keys().zip(0..).all(|(expert, number)| *expert == Some(number)) {
-                return None;
-            }
-            let (mut changes, ops): (Vec<_>, _) = sized(self.ops(name)).into_iter().partition(Op::changes_values);
-            if std::mem::replace(&mut layout.change, changes.pop()) != layout.change && !layout.members.is_empty() {
-                return None;
-            }
-            layout.members.push(Member {
-                name: name.clone(),
-                slots: holders.values().copied().collect(),
-                is_stack,
-                ops,
-            });
-        }
-        Some((layout, unsized_by))
-    }
-
-    fn ops(&self, name: &str) -> Result<Vec<Op>, Misfit> {
-        let fits = |pattern: &str| Pattern::parse(pattern).is_ok_and(|pattern| pattern.bind(name).is_some());
-        let found = self.architecture.steps.iter().filter(|(it, _)| fits(it)).max_by_key(|(it, _)| it.len());
-        steps::ops(found.map_or(&[], |(_, steps)| steps), &|key| self.size(key))
-    }
-
     /// Excuses unpaired buffers, and explains why other tensors are unpaired.
     fn explain_the_rest(&self, matcher: &mut Matcher) {
         let open = |side, patterns: &[String]| {
@@ -227,19 +158,17 @@ impl Conversion<'_> {
                 self.gguf.other()
             ));
         }
+        let is_drafting = llama_cpp::drafting_layers(self.metadata);
+        let drafting = matcher.unlinked(self.gguf).filter(|(_, slot)| is_drafting(slot.name));
+        let (drafting, names): (Vec<_>, Vec<_>) = drafting.map(|(at, slot)| (at, slot.name)).unzip();
+        if !names.is_empty() {
+            let names = names::summary(&names);
+            notes.push(format!("Not compared, since they only draft tokens that the model then checks: {names}."));
+        }
+        drafting.into_iter().for_each(|at| matcher.slots[self.gguf][at].ignored = true);
         buffers.into_iter().for_each(|at| matcher.slots[self.gguf.other()][at].ignored = true);
         matcher.findings.extend(notes.into_iter().map(|message| Finding::note(Code::Gguf, message)));
     }
-}
-
-fn unknown_architecture(metadata: &Metadata) -> Finding {
-    let message = format!(
-        "The architecture of {}, `{}`, is not known, so its names and layouts were not guessed. \
-         Pair its tensors with --rules, once you have checked that llama.cpp needs no permutation or offset for it.",
-        metadata.file,
-        metadata.architecture().unwrap_or_default()
-    );
-    Finding::note(Code::UnknownArchitecture, message)
 }
 
 /// A tensor derived from the export's config has its rounding allowance on the export's side.

@@ -57,7 +57,7 @@ struct Place {
 impl Place {
     /// Matches the longest suffix of `name` that the table knows.
     fn find(slot: usize, name: &str, table: &[(Pattern, Pattern)]) -> Option<Self> {
-        let of_module = [".weight", ".bias"].into_iter().find_map(|kind| Some((name.strip_suffix(kind)?, kind)));
+        let of_module = ENDINGS.into_iter().find_map(|(theirs, ours)| Some((name.strip_suffix(theirs)?, ours)));
         let dots = name.rmatch_indices('.').take(MOST_SEGMENTS).map(|(dot, _)| dot + 1).collect_vec();
         [0].into_iter().chain(dots.into_iter().rev()).find_map(|start| {
             [(name, "")].into_iter().chain(of_module).find_map(|(stem, kind)| {
@@ -69,6 +69,16 @@ impl Place {
         })
     }
 }
+
+/// What follows a module's name in Hugging Face's files and in GGUF.
+const ENDINGS: [(&str, &str); 6] = [
+    (".lora_A.weight", ".weight.lora_a"),
+    (".lora_B.weight", ".weight.lora_b"),
+    (".lora_embedding_A", ".weight.lora_a"),
+    (".lora_embedding_B", ".weight.lora_b"),
+    (".weight", ".weight"),
+    (".bias", ".bias"),
+];
 
 /// No name in the table is longer.
 const MOST_SEGMENTS: usize = 9;

@@ -11,6 +11,7 @@ mod vocabulary;
 
 use samemodel_base::fault::Result;
 
+pub use self::built::stages as built_stages;
 pub use self::options::of_one as options_of;
 pub use self::pipeline::steps;
 pub use self::stored::Stored;

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_formats::sentencepiece::{self, Piece, SentencePiece};
+use samemodel_tensor::model::Texts;
 use serde_json::Value;
 
 use super::stored::Stored;
@@ -115,14 +116,14 @@ pub fn stand_in(comparison: &mut Comparison, packages: [&Package; 2], stored: &m
     let (ids, mut scores) = (ids.clone(), stored[1 - side].scores.clone());
     scores.iter_mut().zip(&model.pieces).for_each(|((_, score), piece)| *score = piece.score.into());
     let stored = &mut stored[side];
-    stored.merges.0.push(("tokenizer.model", if scores.is_empty() { merges(&model.pieces) } else { Vec::new() }));
+    stored.merges.0.push(("tokenizer.model", if scores.is_empty() { merges(&model.pieces) } else { Texts::default() }));
     stored.vocabulary.0.push(("tokenizer.model", ids));
     (stored.scores, stored.charsmap) = (scores, Some(model.charsmap).filter(|it| !it.is_empty()));
     Ok(true)
 }
 
 /// Every way of making a piece from two others, in the order of the pieces.
-fn merges(pieces: &[Piece]) -> Vec<String> {
+fn merges(pieces: &[Piece]) -> Texts {
     let known: HashMap<&str, ()> = pieces.iter().map(|piece| (&*piece.text, ())).collect();
     let cuts = pieces
         .iter()

@@ -2,6 +2,7 @@
 
 use samemodel_base::fault::Result;
 use samemodel_formats::json;
+use samemodel_tensor::model::Texts;
 use serde_json::{Value, json};
 
 use super::{CONFIG, SPECIAL, WHOLE, merges};
@@ -15,7 +16,7 @@ pub struct Stored {
     /// A unigram model's scores, in the order of the ids.
     pub scores: Vec<(String, f64)>,
     /// Each as its two parts with a space between, in order of priority.
-    pub merges: Copies<Vec<String>>,
+    pub merges: Copies<Texts>,
     /// The id and the flags of each added token, by its text.
     pub added: Copies<Fields>,
     /// What is left of tokenizer.json.
@@ -41,7 +42,7 @@ impl Stored {
         };
         if let Some(file) = package.blob(WHOLE)? {
             let text = file.read_text()?;
-            let (merges, rest) = merges::take_from(&text).unwrap_or((Vec::new(), text));
+            let (merges, rest) = merges::take_from(&text).unwrap_or((Texts::default(), text));
             let whole = package.fields_of(WHOLE, json::parse(file.name(), &rest)?)?;
             let detail = "its vocabulary, merges or added tokens are missing or not in the form that tokenizers writes";
             stored.take_whole(whole, merges).ok_or_else(|| package.malformed(WHOLE, detail))?;
@@ -53,7 +54,7 @@ impl Stored {
         }
         if let Some(text) = package.text("merges.txt")? {
             let merges = text.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
-            stored.merges.0.push(("merges.txt", merges.map(str::to_owned).collect()));
+            stored.merges.0.push(("merges.txt", merges.collect()));
         }
         if let Some(Value::Object(tokens)) = stored.config.shift_remove("added_tokens_decoder") {
             let entry = |(id, token): (String, Value)| {
@@ -73,7 +74,7 @@ impl Stored {
         Ok(stored)
     }
 
-    fn take_whole(&mut self, mut whole: Fields, merges: Vec<String>) -> Option<()> {
+    fn take_whole(&mut self, mut whole: Fields, merges: Texts) -> Option<()> {
         let model = whole.get_mut("model")?.as_object_mut()?;
         // Early versions of tokenizers omitted the type, so it is inferred from the fields.
         let marks = [("merges", "BPE"), ("unk_id", "Unigram"), ("max_input_chars_per_word", "WordPiece")];

@@ -51,7 +51,7 @@ fn build(stored: &[Stored; 2], side: usize, stages: &Fields) -> Result<Tokenizer
     };
     fields.extend([
         ("vocab".to_owned(), vocabulary),
-        ("merges".to_owned(), json!(own.merges.0.first().map(|(_, it)| it))),
+        ("merges".to_owned(), json!(own.merges.0.first().map(|(_, it)| it.iter().collect_vec()))),
     ]);
     // The added tokens are compared by themselves, and only tokenizer.json gives all their flags.
     let added = [own, &stored[1 - side]].into_iter().flat_map(|it| &it.added.0).find(|(file, _)| *file == super::WHOLE);

@@ -2,6 +2,7 @@
 
 use itertools::{EitherOrBoth, Itertools};
 use samemodel_base::names;
+use samemodel_tensor::model::Texts;
 use serde_json::Value;
 
 use super::WHOLE;
@@ -51,12 +52,14 @@ pub struct Changes {
 }
 
 impl Changes {
-    pub fn of_merges<T: AsRef<str> + PartialEq>([source, export]: [&Vec<T>; 2]) -> Self {
+    pub fn of_merges([source, export]: [&Texts; 2]) -> Self {
         let mut changes = Self::default();
-        for (rank, pair) in source.iter().zip_longest(export).enumerate() {
-            if !matches!(pair, EitherOrBoth::Both(source, export) if source == export) {
-                let merges =
-                    <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(|merge| Value::from(merge.as_ref())));
+        if source == export {
+            return changes;
+        }
+        for (rank, pair) in source.iter().zip_longest(export.iter()).enumerate() {
+            if !matches!(&pair, EitherOrBoth::Both(source, export) if source == export) {
+                let merges = <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(|merge| Value::from(merge)));
                 changes.add(|| format!("merge {}", rank + 1), merges.each_ref().map(Option::as_ref));
             }
         }
