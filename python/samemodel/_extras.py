@@ -31,7 +31,9 @@ def is_module(value: object) -> TypeGuard[torch.nn.Module]:
 
 
 def offer_onnx_runtime() -> None:
-    """Point the engine at this interpreter's onnxruntime, whose environment need not have been activated."""
+    """Point `parity` at this interpreter and its onnxruntime, whose environment need not have been activated."""
+    if sys.executable:
+        _native.prefer_python(sys.executable)
     # Set here, under the GIL, so that the engine has no need to while other threads run.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if (spec := importlib.util.find_spec("onnxruntime")) and spec.submodule_search_locations:

@@ -80,6 +80,11 @@ class Running(Tolerance, total=False):
 
 class ParityOptions(Running, Gate, Receipt, total=False):
     ignore: Patterns | None
+    text: Location | None
+    tokens: int | None
+    max_kl: float | None
+    trust_remote_code: bool
+    timeout: float | None
 
 
 class UserCommand(Tolerance, Gate, Receipt, total=False):

@@ -181,7 +181,7 @@ codes! {
         ZeroBias = "zero-bias": "A bias of zeros is on one side alone.",
     }
     "`parity`" {
-        NoEngine = "no-engine": "ONNX Runtime was not found.",
+        NoEngine = "no-engine": "The program that runs the model was not found.",
         EngineLimit = "engine-limit": "The engine cannot run this model.",
         Misfit = "misfit": "A recording does not fit the graph.",
         NoInputs = "no-inputs": "No values can be made up for an input.",
@@ -192,7 +192,17 @@ codes! {
         SizeLimit = "size-limit": "Smaller sizes were run than usual.",
         MildInputs = "mild-inputs": "Only mild inputs could be run.",
         Runs = "runs": "What was run.",
-        Divergence = "divergence": "The first node at which two graphs part.",
+        Divergence = "divergence": "The first node or layer at which two models part, or the tokens at which they differ most.",
+        RemoteCode = "remote-code": "The model has code of its own, which was not run.",
+        Prompt = "prompt": "A chat becomes another prompt.",
+        Tokens = "tokens": "A text becomes other token ids.",
+        Logits = "logits": "The predictions differ by more than rounding explains.",
+        Outputs = "outputs": "The outputs differ by more than rounding explains.",
+        Stops = "stops": "Generation stops at other tokens.",
+        FirstStage = "first-stage": "The first stage at which two models part.",
+        StageSkipped = "stage-skipped": "A stage or a setting was not tried.",
+        Distance = "distance": "How far the outputs are apart.",
+        QuantizationCost = "quantization-cost": "How much of that the rounding of weights causes.",
         Loaded = "loaded": "The weights that `export_onnx` loaded.",
     }
     "`reload` and `resume`" {

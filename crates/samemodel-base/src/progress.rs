@@ -1,7 +1,7 @@
 //! What another thread can see of a running job.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::fault::{Code, Fault, Result};
 
@@ -15,6 +15,7 @@ struct State {
     total: AtomicU64,
     failed_on_headers: AtomicU64,
     cancelled: AtomicBool,
+    step: Mutex<Option<String>>,
 }
 
 impl Progress {
@@ -31,6 +32,16 @@ impl Progress {
     /// Tensors that the headers alone show to be missing, extra or of another shape. Known before any weights move.
     pub fn failed_on_headers(&self) -> u64 {
         self.0.failed_on_headers.load(Relaxed)
+    }
+
+    /// What is being done, once the work is no longer measured in bytes.
+    pub fn step(&self) -> Option<String> {
+        self.0.step.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    #[doc(hidden)]
+    pub fn begin_step(&self, step: &str) {
+        *self.0.step.lock().unwrap_or_else(PoisonError::into_inner) = Some(step.to_owned());
     }
 
     /// Ends the job soon, with the verdict `error`.

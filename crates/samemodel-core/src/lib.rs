@@ -43,11 +43,11 @@ pub use options::{
 };
 pub use render::TextOptions;
 pub use report::{
-    Cause, Content, Counts, Entry, Finding, Input, Proof, Quantized, Report, Scope, Severity, StateKind, Stats, Status,
-    Step, ValueStats, Verdict,
+    Cause, Content, Counts, Distance, DistancePart, Entry, Finding, Input, Proof, Quantized, Report, Scope, Severity,
+    StateKind, Stats, Status, Step, ValueStats, Verdict,
 };
 pub use runners::Engine;
 #[doc(hidden)]
-pub use runners::prefer_onnx_runtime;
+pub use runners::{prefer_onnx_runtime, prefer_python};
 pub use samemodel_base::fault::Code;
 pub use samemodel_base::progress::Progress;

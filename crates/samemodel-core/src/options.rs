@@ -167,6 +167,24 @@ pub struct ParityOptions {
     #[arg(long, value_name = "NAME", help_heading = "Running")]
     #[serde(skip)]
     pub engine: Option<Engine>,
+    /// Run language models on this text, instead of the built-in one
+    #[arg(long, value_name = "FILE", help_heading = "Language models")]
+    #[serde(skip)]
+    pub text: Option<PathBuf>,
+    /// Also run one sequence this long. By default one that passes a sliding window and tries rope scaling
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=1 << 21), help_heading = "Language models")]
+    pub tokens: Option<u32>,
+    /// The most that quantisation may cost, as the mean KL divergence of the predictions
+    #[arg(long, value_name = "KL", value_parser = bound, help_heading = "Language models")]
+    pub max_kl: Option<f64>,
+    /// Let transformers run the code that a model brings with it
+    #[arg(long, help_heading = "Language models")]
+    pub trust_remote_code: bool,
+    /// End a runner that takes longer over one answer
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "900", help_heading = "Language models")]
+    #[serde(skip)]
+    #[default(Duration::from_secs(900))]
+    pub timeout: Duration,
     /// Floats pass when |model - reference| <= A + R * |reference|. Both default to 1e-4, or more for half precision
     #[arg(long, value_name = "R", help_heading = "Outputs")]
     pub rtol: Option<f64>,
@@ -355,6 +373,10 @@ pub struct MergeOptions {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or("give a number of seconds above 0")
+}
+
+fn bound(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0).ok_or("give a number above 0")
 }
 
 fn part(text: &str) -> Result<(u32, u32), &'static str> {

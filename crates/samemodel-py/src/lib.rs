@@ -34,6 +34,11 @@ fn prefer_onnx_runtime(package: PathBuf) {
     samemodel_core::prefer_onnx_runtime(package);
 }
 
+#[pyfunction]
+fn prefer_python(interpreter: PathBuf) {
+    samemodel_core::prefer_python(interpreter);
+}
+
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
@@ -45,7 +50,7 @@ mod _native {
     #[pymodule_export]
     use super::report::Report;
     #[pymodule_export]
-    use super::{main, prefer_onnx_runtime, run};
+    use super::{main, prefer_onnx_runtime, prefer_python, run};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -3,11 +3,13 @@
 #![expect(missing_docs, reason = "only the crates of this workspace use it")]
 
 mod bucket;
+mod endpoint;
 mod http;
 mod hub;
 mod locator;
 #[cfg(feature = "s3")]
 mod s3;
 
+pub use endpoint::Endpoint;
 pub use hub::{HubFile, PullRequest, Snapshot};
 pub use locator::{Locator, without_secrets};

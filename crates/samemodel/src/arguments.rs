@@ -76,11 +76,11 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Does the ONNX model compute the same outputs?
+    /// Does the model compute the same outputs?
     Parity {
-        /// A recording of inputs and outputs, or another ONNX model
+        /// The original: a transformers folder, a GGUF or ONNX file, a server's address, or a recording
         reference: PathBuf,
-        /// The ONNX model to run
+        /// The export: a transformers folder, a GGUF or ONNX file, or a server's address
         model: PathBuf,
         #[command(flatten)]
         options: ParityOptions,

@@ -76,7 +76,7 @@ fn execute(command: Command, live: LiveModels, caller: &mut Caller) -> u8 {
             (options.progress, options.live) = (progress, live);
             inspect(model, &options)
         }),
-        Command::Parity { reference, model, mut options, output } => caller.run("parity", &output, |progress| {
+        Command::Parity { reference, model, mut options, output } => caller.supervise("parity", &output, |progress| {
             (options.progress, options.live) = (progress, live);
             parity(reference, model, &options)
         }),

@@ -35,7 +35,12 @@ fn draw(progress: &Progress, finished: &Receiver<()>) {
     while is_running_after(REFRESH) {
         bar.set_length(progress.total());
         bar.set_position(progress.done());
-        if let failed @ 1.. = progress.failed_on_headers() {
+        if let Some(step) = progress.step() {
+            bar.set_style(
+                ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("the template is valid"),
+            );
+            bar.set_message(step);
+        } else if let failed @ 1.. = progress.failed_on_headers() {
             bar.set_message(format!("; already different: {failed} by name or shape"));
         }
     }

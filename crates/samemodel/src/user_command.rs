@@ -24,5 +24,8 @@ pub fn cancel_on_signal(progress: &Progress) {
             thread::sleep(Duration::from_millis(20));
         }
         progress.cancel();
+        // A graph that runs in this process cannot be cancelled. By now any child has been ended.
+        thread::sleep(Duration::from_secs(6));
+        std::process::exit(2);
     });
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{self, Command, ExitStatus};
+use std::process::{self, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,15 @@ impl Child {
     /// Both of its outputs go to `log`, and it reads nothing.
     pub fn start(command: &mut Command, log: &Path) -> io::Result<Self> {
         let file = File::create(log)?;
-        Self::spawn(command.stdin(process::Stdio::null()).stdout(file.try_clone()?).stderr(file), log)
+        Self::spawn(command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file), log)
+    }
+
+    /// Only its errors go to `log`.
+    pub fn start_piped(command: &mut Command, log: &Path) -> io::Result<(Self, ChildStdin, ChildStdout)> {
+        let mut child =
+            Self::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(log)?), log)?;
+        let (input, output) = child.process.stdin.take().zip(child.process.stdout.take()).expect("both are pipes");
+        Ok((child, input, output))
     }
 
     fn spawn(command: &mut Command, log: &Path) -> io::Result<Self> {

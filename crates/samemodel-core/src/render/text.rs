@@ -66,7 +66,7 @@ impl Text<'_> {
     }
 
     fn input(&self, input: &Input) -> String {
-        let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes)];
+        let mut facts = input.facts(size(input.bytes));
         facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
         facts.extend(input.key.iter().map(|key| format!("under {key}")));
         if !input.files.is_empty() && input.files != [input.location.as_str()] {
@@ -104,7 +104,13 @@ impl Text<'_> {
 
     fn advice(&self) -> String {
         let advice = self.report.findings.iter().filter(|finding| finding.is_closing_advice());
-        advice.map(|finding| self.paint(Style::new().bold(), escaped(&finding.message)) + "\n").collect()
+        let advice = advice.map(|finding| self.paint(Style::new().bold(), escaped(&finding.message)) + "\n");
+        let next = "To see whether it also behaves the same, run `samemodel parity`.\n".to_owned();
+        let can_run = |input: &Input| input.role == "export" && ["gguf", "onnx"].contains(&&*input.format);
+        let Report { command, passed, inputs, part, .. } = self.report;
+        advice
+            .chain((command == "compare" && *passed && part.is_none() && inputs.iter().any(can_run)).then_some(next))
+            .collect()
     }
 
     fn conclusion(&self) -> String {

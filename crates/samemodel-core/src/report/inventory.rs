@@ -30,6 +30,15 @@ pub struct Input {
 }
 
 impl Input {
+    /// The format of an input that has no files.
+    pub(crate) const SERVER: &str = "server";
+
+    /// Its format, then its amount and size.
+    pub(crate) fn facts(&self, size: String) -> Vec<String> {
+        let stored = [self.amount(), size].into_iter().filter(|_| self.format != Self::SERVER);
+        [self.format.clone()].into_iter().chain(stored).collect()
+    }
+
     /// Such as "11 tensors".
     pub(crate) fn amount(&self) -> String {
         self.rows.map_or_else(|| counted(self.tensors, "tensor"), |rows| counted(rows, "row"))

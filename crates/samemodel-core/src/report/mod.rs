@@ -1,5 +1,6 @@
 //! The one result type of every command.
 
+mod distance;
 mod entry;
 mod finding;
 mod inventory;
@@ -10,6 +11,7 @@ use samemodel_base::fault::Code;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use distance::{Distance, DistancePart};
 pub use entry::{Cause, Entry, Quantized, Stats, Status};
 pub use finding::{Finding, Severity, stored_findings};
 pub use inventory::{Content, Input, ValueStats};
@@ -140,9 +142,13 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
     /// After a mismatch of two ONNX models: the error at each node, in graph order. `export` is the node, and `source`
-    /// the reference's value that it was compared with. These do not affect the verdict.
+    /// the reference's value that it was compared with. For two whole models, the error after each layer. These do not
+    /// affect the verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<Entry>,
+    /// How far the runs of two whole models are apart.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub distances: Vec<Distance>,
     /// Marks the report of one part of a comparison, and holds what `merge` needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) part: Option<PartRecord>,
@@ -198,6 +204,7 @@ impl Report {
             proposed_rules: None,
             engine: None,
             nodes: Vec::new(),
+            distances: Vec::new(),
             part: None,
         }
     }

@@ -2,6 +2,30 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+static OWN_PYTHON: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the interpreter of the Python in this process.
+pub fn prefer_python(interpreter: PathBuf) {
+    OWN_PYTHON.get_or_init(|| interpreter);
+}
+
+pub fn python() -> Option<PathBuf> {
+    OWN_PYTHON.get().cloned().or_else(|| program(&["python3", "python"]))
+}
+
+/// The first program with one of these names in `VIRTUAL_ENV`, on `PATH` or in `CONDA_PREFIX`.
+pub fn program(names: &[&str]) -> Option<PathBuf> {
+    let inside =
+        |variable| path_in(variable).into_iter().flat_map(|prefix| ["bin", "Scripts"].map(|it| prefix.join(it)));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = inside("VIRTUAL_ENV").chain(env::split_paths(&path)).chain(inside("CONDA_PREFIX"));
+    // A relative folder would be the current one, which is often the model's.
+    folders.filter(|folder| folder.is_absolute()).find_map(|folder| {
+        names.iter().map(|name| folder.join(format!("{name}{}", env::consts::EXE_SUFFIX))).find(|it| it.is_file())
+    })
+}
 
 pub fn path_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)

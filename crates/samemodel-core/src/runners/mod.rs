@@ -5,6 +5,7 @@
 #[cfg(feature = "embedded")]
 mod embedded;
 mod environment;
+pub mod language;
 mod onnx_runtime;
 mod program;
 pub mod seeded;
@@ -13,6 +14,7 @@ pub mod values;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_tensor::model::Tensor;
 
+pub use environment::prefer_python;
 pub use onnx_runtime::prefer_onnx_runtime;
 pub use program::Program;
 

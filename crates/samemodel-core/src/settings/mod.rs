@@ -41,7 +41,9 @@ use self::package::Package;
 pub use self::sentence::is_config as is_sentence_config;
 pub use self::stored::compare_stored;
 pub use self::tables::TYPES;
+pub use self::tokenizer::built_in as tokenizer_texts;
 pub use self::value::same as same_value;
+pub use self::value::{show, show_both};
 use crate::report::Finding;
 
 /// What the user allows to differ.

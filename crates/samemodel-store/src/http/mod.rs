@@ -75,14 +75,16 @@ pub fn cryptography() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
+pub fn tls() -> TlsConfig {
+    let config = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+    config.unversioned_rustls_crypto_provider(Arc::new(cryptography())).build()
+}
+
 impl Client {
     pub fn new(settings: Settings, progress: Progress) -> Self {
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(cryptography()));
         let patience: Option<Duration> = Some(settings.timeout);
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(tls())
             .user_agent(concat!("samemodel/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
             .http_status_as_error(false)

@@ -1,6 +1,7 @@
-//! The `parity` command: checks that an ONNX model computes the same outputs as a reference.
+//! The `parity` command: checks that a model computes the same outputs as a reference.
 
 mod divergence;
+mod language;
 mod outputs;
 mod recording;
 mod sweep;
@@ -10,6 +11,8 @@ use std::path::Path;
 
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_store::Endpoint;
+use samemodel_tensor::measure::Meter;
 use serde_json::json;
 
 use super::CompareOptions;
@@ -17,12 +20,14 @@ use super::comparer::Comparer;
 use super::receipt::{self, Request};
 use crate::options::ParityOptions;
 use crate::package::{Package, Selection};
-use crate::report::{Proof, Report, Verdict};
-use crate::runners::{self, Program};
+use crate::report::{Input, Proof, Report, Verdict};
+use crate::runners::{self, Program, Runner};
+use language::Subject;
 use trial::Trial;
 
-/// Runs an ONNX model and compares its outputs with a recording's or another ONNX model's. Every failure is in the
-/// report.
+/// Runs two models and compares what they compute. Each is a transformers or sentence-transformers folder, a GGUF or
+/// ONNX file, or the address of a server. The reference of an ONNX file may also be a recording. Every failure is in
+/// the report.
 ///
 /// Unless the embedded engine is chosen, this sets the environment variable `ORT_DISABLE_TELEMETRY` if it is unset.
 /// A program whose other threads may be reading the environment from C should set it at its start.
@@ -40,38 +45,63 @@ pub fn parity(reference: impl AsRef<Path>, model: impl AsRef<Path>, options: &Pa
     receipt::run("parity", Verdict::Identical, shared.gate(), request, |report, evidence| {
         report.proves([Proof::Outputs]);
         let Comparer { locator, meter, .. } = Comparer::new(&shared)?;
-        let runner = runners::start(options.engine)?;
-        report.engine = Some(runner.label().to_owned());
-        let mut open = |role, location: &Path| -> Result<Package> {
+        let engine = runners::start(options.engine);
+        let mut open = |role: &str, location: &Path| -> Result<Subject> {
+            if let Some(endpoint) = Endpoint::at(location) {
+                let (role, location, format) = (role.to_owned(), endpoint.name(), Input::SERVER.to_owned());
+                report.inputs.push(Input { role, location, format, ..Input::default() });
+                return Ok(Subject::Served(endpoint));
+            }
             let package = super::open_with(&locator, &options.live, location, &Selection::default(), &meter)?;
             super::introduce(&package, role, location, report);
             evidence.add(role, &package);
-            Ok(package)
+            Ok(Subject::Stored(package.into()))
         };
         let (source, export) = (open("source", reference.as_ref())?, open("export", model.as_ref())?);
         let inputs = options.inputs.as_deref().map(|location| open("inputs", location)).transpose()?;
-        let model = program(&export)?;
-        let reference = source.model.graph.is_some().then(|| program(&source)).transpose()?;
-        let mut trial = Trial::new(runner, &model, options, &meter);
-        match (&reference, &inputs) {
-            (None, None) => trial.replay(recording::read(&source, &model, true)?, report),
-            (None, Some(_)) => {
-                return Err(Fault::error(Code::Usage, "--inputs is for two ONNX models. A recording holds its own."));
+        match source.as_graph_or_recording().zip(export.as_graph_or_recording()) {
+            Some(both) => {
+                of_graphs(both, inputs.as_ref().and_then(Subject::package), engine?, options, &meter, report)?
             }
-            (Some(reference), _) => {
-                require_common_names(reference, &model)?;
-                match &inputs {
-                    Some(inputs) => {
-                        recording::read(inputs, reference, false)?;
-                        trial.run_both(reference, recording::read(inputs, &model, false)?)?;
-                    }
-                    None => sweep::run(&mut trial, reference, report)?,
+            None => language::run([&source, &export], engine, options, &locator, &meter, report)?,
+        }
+        [source, export].iter().chain(&inputs).filter_map(Subject::package).try_for_each(Package::confirm_unchanged)
+    })
+}
+
+fn of_graphs(
+    (source, export): (&Package, &Package),
+    inputs: Option<&Package>,
+    runner: &dyn Runner,
+    options: &ParityOptions,
+    meter: &Meter,
+    report: &mut Report,
+) -> Result<()> {
+    if options.text.is_some() || options.tokens.is_some() || options.max_kl.is_some() {
+        let message = "--text, --tokens and --max-kl need a folder, a GGUF file or a server on one side.";
+        return Err(Fault::error(Code::Usage, message));
+    }
+    report.engine = Some(runner.label().to_owned());
+    let model = program(export)?;
+    let reference = source.model.graph.is_some().then(|| program(source)).transpose()?;
+    let mut trial = Trial::new(runner, &model, options, meter);
+    match (&reference, inputs) {
+        (None, None) => trial.replay(recording::read(source, &model, true)?, report),
+        (None, Some(_)) => {
+            return Err(Fault::error(Code::Usage, "--inputs is for two ONNX models. A recording holds its own."));
+        }
+        (Some(reference), _) => {
+            require_common_names(reference, &model)?;
+            match inputs {
+                Some(inputs) => {
+                    recording::read(inputs, reference, false)?;
+                    trial.run_both(reference, recording::read(inputs, &model, false)?)?;
                 }
+                None => sweep::run(&mut trial, reference, report)?,
             }
         }
-        trial.conclude(reference.as_ref(), report)?;
-        [source, export].iter().chain(&inputs).try_for_each(Package::confirm_unchanged)
-    })
+    }
+    trial.conclude(reference.as_ref(), report)
 }
 
 fn program(package: &Package) -> Result<Program> {

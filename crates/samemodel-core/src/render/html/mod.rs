@@ -73,7 +73,7 @@ impl Report {
 
 /// The line under a model's location.
 fn describe(input: &Input) -> String {
-    let mut facts = vec![input.format.clone(), input.amount(), size(input.bytes)];
+    let mut facts = input.facts(size(input.bytes));
     facts.extend((!input.files.is_empty()).then(|| counted(input.files.len(), "file")));
     facts.extend(input.commit.iter().map(|commit| format!("commit {commit:.12}")));
     facts.extend(input.key.iter().map(|key| format!("under {key}")));

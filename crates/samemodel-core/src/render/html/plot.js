@@ -13,9 +13,9 @@ function depthsOf(entries, { stacks, loose }) {
   return { order: "in the order of the report", steps: entries.map((entry) => ({ label: nameOf(entry), entries: [entry] })) };
 }
 
-/** The steps along the axis after `parity` has traced a mismatch: the graph's nodes. */
+/** The steps along the axis after `parity` has traced a mismatch: the graph's nodes, or the model's layers. */
 function depthsOfNodes(nodes) {
-  return { order: "node by node through the graph", steps: nodes.map((node) => ({ label: nameOf(node), entries: [node] })) };
+  return { order: "step by step through the model", steps: nodes.map((node) => ({ label: nameOf(node), entries: [node] })) };
 }
 
 /** The height of an error, and the lines to draw across. */

@@ -16,7 +16,7 @@ pub use self::options::of_one as options_of;
 pub use self::pipeline::steps;
 pub use self::stored::Stored;
 pub use self::vocabulary::Changes;
-pub use trial::parses;
+pub use trial::{built_in, parses};
 
 use super::comparison::Comparison;
 use super::document::Document;

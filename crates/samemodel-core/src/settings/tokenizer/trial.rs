@@ -95,7 +95,7 @@ pub fn parses(mut file: Fields) -> Result<(), String> {
     parsed.unwrap_or_else(|_| Err("it fails on a stage".to_owned())).map_err(why)
 }
 
-fn built_in() -> impl Iterator<Item = String> {
+pub fn built_in() -> impl Iterator<Item = String> {
     TEXTS.lines().filter_map(|line| serde_json::from_str(line).ok())
 }
 
