@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -57,6 +58,34 @@ def batches(example: Call, sizes: Iterable[int]) -> dict[str, Call]:
         return _like(tensor[torch.arange(rows) % size], generator) if is_batched(tensor, size) else tensor
 
     return {f"batch={rows}": example.map(partial(resized, rows=rows)) for rows in sizes}
+
+
+def along(module: torch.nn.Module, example: Call, axes: Sequence[Mapping[int, str]]) -> dict[str, Call]:
+    """Cases at other sizes of each named axis, where the module can run them. `axes` has an entry for each tensor."""
+    import torch
+
+    generator, found = torch.Generator().manual_seed(0), {}
+    sizes = {
+        name: it.shape[axis]
+        for it, own in zip(example.tensors().values(), axes, strict=True)
+        for axis, name in own.items()
+    }
+
+    def resized(tensor: torch.Tensor, name: str, old: int, new: int, each: Iterator[Mapping[int, str]]) -> torch.Tensor:
+        # Unnamed axes of one length are most often one axis, as in `{"ids": [0, 1], "mask": [0, 1]}`.
+        for axis, own in next(each).items():
+            if own == name or (tensor.shape[axis] == old and own.endswith(f"_{axis}") and name.endswith(f"_{axis}")):
+                tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) * tensor.shape[axis] // new)
+        return _like(tensor, generator)
+
+    for name, size in sizes.items():
+        for new in sorted({size // 2, size + 1, 2 * size} - {0}):
+            call = example.map(partial(resized, name=name, old=size, new=new, each=iter(axes)))
+            # A model may have no position for a longer input, or need sizes that its strides divide.
+            with suppress(RuntimeError, IndexError, ValueError, AssertionError):
+                call.outputs(module)
+                found[f"{name}={new}"] = call
+    return found
 
 
 def _like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -89,6 +89,10 @@ def other(path, source="a.pt", **expected):
     return step(f"compare {source} {path}", 1, "different", **expected)
 
 
+def unplaced(path, **expected):
+    return step(f"compare a.pt {path}", 2, "error", codes=["by-content"], **expected)
+
+
 def nodes(graph, op):
     return [node for node in graph.node if node.op_type == op]
 

@@ -1,5 +1,7 @@
 """ONNX exports against the checkpoints that they were made from."""
 
+import shutil
+
 import numpy as np
 import torch
 from onnx import helper, numpy_helper
@@ -20,6 +22,7 @@ from onnx_kit import (
     same,
     trained,
     two_layers,
+    unplaced,
     with_attribute,
     with_weight,
     without_hints,
@@ -71,10 +74,10 @@ def without_scopes():
 
 @case
 def without_any_hint():
-    """With neither scopes nor biases values pair the weights, and the report says so."""
+    """With neither scopes nor biases only values pair the weights, which leaves no verdict."""
     model, x = attention(bias=False), torch.randn(2, 5, 8)
     export(model, x, "plain-traced.onnx")
-    yield same(edited("plain-traced.onnx", "bare.onnx", without_hints), says=["values alone"])
+    yield unplaced(edited("plain-traced.onnx", "bare.onnx", without_hints))
     yield other(faulty("bare.onnx", "untransposed", x, with_weight("MatMul", 0, np.transpose)), codes=["transposed"])
     torch.save(prefixed(model.state_dict(), "encoder.attention."), "prefixed.pt")
     yield same("plain-traced.onnx", "prefixed.pt", never_says=["values alone"])
@@ -139,7 +142,8 @@ def other_folds():
     model, x = Model(lambda m, x: m.f(x), f=layers), torch.randn(2, 4, 2)
     for path in export_both(model, x):
         yield same(path)
-        yield same(edited(path, f"bare-{path}", without_hints))
+        # Dynamo keeps a folded weight's name.
+        yield (unplaced if "traced" in path else same)(edited(path, f"bare-{path}", without_hints))
     layers[1], layers[3] = layers[3], layers[1]
     for path in export_both(model, x, "swapped-"):
         yield other(path, codes=["different"])
@@ -192,11 +196,18 @@ def tied_head():
 
 @case
 def cut_position_embeddings():
-    """Constant folding keeps only the positions of the example."""
+    """Constant folding keeps only the positions of the example, which is right only if the length is fixed."""
     model = Model(lambda m, x: m.fc(x + m.pos(torch.arange(5))), pos=nn.Embedding(16, 6), fc=nn.Linear(6, 2))
+    torch.save(model.state_dict() | {"pos.weight": nudged(model.pos.weight)}, "changed.pt")
+
+    def free_length(graph):
+        graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+
     for path in export_both(model, torch.randn(2, 5, 6)):
-        yield other(path, entries={"pos.weight": differs("cropped")}, says=["position embeddings"])
-        yield step(f"compare a.pt {path} --ignore pos.weight", 0, "equivalent")
+        yield same(path, entries={"pos.weight": equivalent("split")}, says=["only 0..5 of the 16"])
+        yield other(path, "changed.pt", entries={"pos.weight": differs()})
+        yield other(edited(path, f"free-{path}", free_length), codes=["cropped"], says=["position embeddings"])
+        yield step(f"compare a.pt free-{path} --ignore pos.weight", 0, "equivalent")
 
 
 @case
@@ -211,7 +222,7 @@ def repeated_class_token():
         faulty(
             "dynamo.onnx", "last", x, with_weight("Concat", 0, lambda it: it * np.float32([[[1]], [[1]], [[2]]]), 0)
         ),
-        codes=["missing", "extra"],
+        entries={"token": differs()},
     )
 
 
@@ -297,10 +308,18 @@ def two_graphs():
     """ONNX against ONNX: the same graph, an edited one, and one from another exporter."""
     model, x = attention(), torch.randn(2, 5, 8)
     export_both(model, x)
+    shutil.copy("dynamo.onnx", "renamed.onnx")
+    yield step("compare traced.onnx renamed.onnx", 2, "error", says=["no output of one name", "--weights-only"])
+    yield step("compare traced.onnx renamed.onnx --weights-only", 0, "equivalent", says=["graphs differ"])
+
+    def name_output(graph):
+        graph.node[-1].output[0] = graph.output[0].name = "y"
+
+    for path in ("dynamo.onnx", "traced.onnx"):
+        edited(path, path, name_output)
     yield step(f"compare traced.onnx {copy_of('traced.onnx')} --strict", 0, "identical", says=["same nodes"])
-    yield same("dynamo.onnx", "traced.onnx", says=["graphs differ"], counts={"compared": 6})
-    yield same("traced.onnx", "dynamo.onnx", never_says=["values alone"])
-    yield step("compare traced.onnx dynamo.onnx --strict", 1, "equivalent", codes=["strict", "graph"])
+    for line in ("traced.onnx dynamo.onnx", "dynamo.onnx traced.onnx"):
+        yield step(f"compare {line} --strict", 0, "close", says=["graphs differ", "were run"], counts={"compared": 6})
     axis = faulty("traced.onnx", "axis", x, with_attribute("Softmax", 0, "axis", 1))
     yield other(axis, "traced.onnx", says=["axis of node /Softmax"])
     yield step(f"compare traced.onnx {axis} --weights-only", 0, "equivalent", says=["graphs differ"])

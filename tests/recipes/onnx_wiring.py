@@ -19,6 +19,7 @@ from onnx_kit import (
     same,
     trained,
     two_layers,
+    unplaced,
     value,
     with_weight,
     without_hints,
@@ -84,13 +85,13 @@ def bypassed_layer():
 
 @case
 def bare_parameters():
-    """Dynamo says how F.linear reads a parameter. Tracing says neither that nor which it is, and so warns."""
+    """Dynamo says how F.linear reads a parameter. Tracing says neither that nor which it is, and gets no verdict."""
     weights = {name: nn.Parameter(torch.randn(4, 4)) for name in ("wq", "wk")}
     model, x = Model(lambda m, x: linear(linear(x, m.wq).tanh(), m.wk), **weights), torch.randn(2, 3, 4)
     for path in ("dynamo.onnx", "traced.onnx"):
         export(model, x, path)
     yield same("dynamo.onnx", never_says=["values alone"])
-    yield same("traced.onnx", says=["which way round wq", "two changed places"])
+    yield unplaced("traced.onnx", says=["which way round wq", "two changed places"])
     bad = faulty("dynamo.onnx", "turned", x, with_weight("MatMul", 0, lambda it: it.T))
     yield other(bad, entries={"wq": differs("transposed")})
 

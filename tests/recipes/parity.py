@@ -295,7 +295,7 @@ def half_precision():
     weight = torch.randn(8, 8).numpy()
     write("full.onnx", "(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=weight)
     write("half.onnx", "(float16[n, 8] x) => (float16[n, 8] y)", "y = MatMul(x, w)", w=weight.astype(np.float16))
-    yield step(f"parity full.onnx half.onnx {ORT}", 0, "close", says=["f16 outputs: --atol 0.01 --rtol 0.01"])
+    yield step(f"parity full.onnx half.onnx {ORT}", 0, "close", says=["tolerance was measured"])
     yield step(f"parity full.onnx half.onnx {ORT} --atol 1e-5", 1, "different", codes=["drift"])
     yield step(f"parity full.onnx half.onnx {EMBEDDED}", 2, "error", says=["f16", INSTALL])
 

@@ -7,7 +7,7 @@ use samemodel_base::names;
 use samemodel_tensor::model::Model;
 
 use super::comparer::Comparer;
-use super::{Artifact, CompareOptions, part, receipt};
+use super::{Artifact, CompareOptions, graph_outputs, part, receipt};
 use crate::package::{Package, Selection};
 use crate::pairing::{adapter, quantized};
 use crate::receipt::Evidence;
@@ -49,6 +49,7 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         report.findings.extend(quantized::allow_for_calibration(ours, theirs, &export.loaded, &comparer.meter)?);
         report.findings.extend(source.prepare_for(&export)?);
         report.findings.extend(export.prepare_for(&source)?);
+        comparer.outputs_agree = graph_outputs::compare(locations, [&source, &export], &comparer, report)?;
         if let Some(part) = part {
             return part::compare(part, &comparer, [&source, &export], report);
         }

@@ -32,6 +32,8 @@ pub(super) struct Comparer<'a> {
     pub same_loader: bool,
     /// The caller knows that both sides are training checkpoints that contain weights.
     pub is_training_run: bool,
+    /// See [`Policy::outputs_agree`].
+    pub outputs_agree: bool,
 }
 
 impl<'a> Comparer<'a> {
@@ -48,6 +50,7 @@ impl<'a> Comparer<'a> {
             locator,
             same_loader: false,
             is_training_run: false,
+            outputs_agree: false,
         })
     }
 
@@ -66,6 +69,7 @@ impl<'a> Comparer<'a> {
             tolerance: self.tolerance,
             same_loader: self.same_loader,
             weights_only: self.options.weights_only,
+            outputs_agree: self.outputs_agree,
             is_whole: self.options.all_files,
         }
     }
@@ -168,6 +172,11 @@ impl<'a> Comparer<'a> {
         }
         if *weights_only {
             return Ok(());
+        }
+        for (ours, theirs) in [(source, export), (export, source)] {
+            if let Some((graph, config)) = ours.model.graph.as_deref().zip(theirs.config()) {
+                report.findings.extend(judge::graph::against_config(graph, config, &self.ignored_settings)?);
+            }
         }
         if source.model.metadata.is_some() || export.model.metadata.is_some() {
             return self.gguf_settings(source, export).map(|findings| enter_settings(findings, report));

@@ -4,6 +4,7 @@ mod check;
 mod compare;
 mod comparer;
 pub mod export;
+mod graph_outputs;
 mod inspect;
 mod merge;
 mod options;

@@ -6,6 +6,7 @@ use samemodel_base::names::{self, FOLD_FROM, counted, figure};
 
 use super::outcome::at_least;
 use super::pair_result::PairResult;
+use crate::pairing::onnx::is_made_up;
 use crate::report::{Cause, Finding, Stats, Status, Step};
 
 pub fn describe(results: &[PairResult]) -> Vec<Finding> {
@@ -26,12 +27,19 @@ pub fn describe(results: &[PairResult]) -> Vec<Finding> {
 fn of_group(group: &[&PairResult]) -> Finding {
     let (first, entry) = (group[0], &group[0].entry);
     let folded = || names::fold(group.iter().map(|result| result.entry.name()));
+    // The user knows an exporter's constant by the weight that it holds.
+    let name = match &entry.source {
+        Some(source) if source != entry.name() && is_made_up(entry.name(), true) => {
+            format!("{} ({source})", entry.name())
+        }
+        _ => entry.name().to_owned(),
+    };
     let mut message = match group.len() {
-        1 => format!("{}: {}", entry.name(), first.remark),
+        1 => format!("{name}: {}", first.remark),
         count if group.iter().all(|result| result.remark == first.remark) => {
             format!("{} ({count}): {}", folded(), first.remark)
         }
-        count => format!("{} ({count}), such as {}: {}", folded(), entry.name(), first.remark),
+        count => format!("{} ({count}), such as {name}: {}", folded(), first.remark),
     };
     let has_telling_figures = entry.cause.is_none_or(|cause| cause >= Cause::Unrelated && cause != Cause::Quantized)
         && first.largest_error.is_some();

@@ -3,6 +3,7 @@
 mod all_files;
 mod distributed;
 mod files;
+mod graphs;
 mod index;
 mod layout;
 mod same;
@@ -245,6 +246,9 @@ impl Package {
             && set.family == Family::Distributed
         {
             return Self::of_ranks(folder, &set.files);
+        }
+        if sets.len() > 1 && sets.iter().all(|set| set.family == Family::Onnx) {
+            return Self::of_graphs(folder, sets, meter);
         }
         sets.iter().try_for_each(|set| set.check_complete(folder))?;
         let names: Vec<_> = sets.iter().flat_map(|set| &set.files).collect();

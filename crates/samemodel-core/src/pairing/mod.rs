@@ -44,6 +44,8 @@ pub struct Policy<'a> {
     pub same_loader: bool,
     /// A changed graph is no reason to fail.
     pub weights_only: bool,
+    /// Two graphs were run, and gave the same outputs.
+    pub outputs_agree: bool,
     /// Every value counts, even where one side is flat and the other nested.
     pub is_whole: bool,
     pub loaders: [Loaders<'a>; 2],

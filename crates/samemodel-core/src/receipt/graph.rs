@@ -22,7 +22,9 @@ pub fn hash(graph: &Graph, meter: &Meter) -> Result<String> {
     let tensors = values.filter_map(Value::tensor).collect_vec();
     let hashes = meter.hashes(&tensors)?;
     let attributes = Attributes(tensors.into_iter().map(std::ptr::from_ref).zip(hashes).collect());
-    Ok(attributes.graph(&mut Transcript::titled("samemodel graph v1"), graph).finish())
+    let mut transcript = Transcript::titled("samemodel graph v1");
+    let whole = attributes.graph(&mut transcript, graph);
+    Ok(graph.parts.iter().fold(whole, |out, part| attributes.graph(out.text(&part.name), part)).finish())
 }
 
 impl Attributes {

@@ -24,6 +24,9 @@ pub struct Graph {
     pub initializers: Vec<Initializer>,
     /// The operators that the model defines itself: each one's domain and body.
     pub functions: Vec<(String, Graph)>,
+    /// For a model in several files, such as an encoder and a decoder: their graphs, each named after its file. The
+    /// model's own graph is then empty.
+    pub parts: Vec<Graph>,
     /// For a whole model: its external data files, as it names them.
     pub side_files: Vec<String>,
     /// For a whole model: violations of the specification in its encoding that did not prevent reading it.
@@ -108,7 +111,7 @@ impl Graph {
     /// This graph, then all that lie inside it, depth first.
     pub fn with_inner(&self) -> Vec<&Self> {
         let inner = self.nodes.iter().flat_map(Node::subgraphs).chain(self.functions.iter().map(|(_, body)| body));
-        std::iter::once(self).chain(inner.flat_map(Self::with_inner)).collect()
+        std::iter::once(self).chain(inner.chain(&self.parts).flat_map(Self::with_inner)).collect()
     }
 
     /// The inputs that a caller must give.
@@ -129,6 +132,10 @@ impl Node {
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|(key, _)| key == name).map(|(_, value)| value)
+    }
+
+    pub fn integer(&self, attribute: &str) -> Option<i64> {
+        if let Attribute::Int(value) = self.attribute(attribute)? { Some(*value) } else { None }
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {

@@ -1,5 +1,6 @@
 //! Judges the outputs of all cases as two models, with a tolerance for each precision.
 
+use foldhash::HashMap;
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::glob;
@@ -18,6 +19,8 @@ use crate::report::{Entry, Finding, Report, Status};
 pub struct Outputs {
     pub expected: Model,
     pub actual: Model,
+    /// For a graph that computes in half precision: the tolerance that was measured for each output.
+    pub measured: HashMap<String, Tolerance>,
 }
 
 pub fn entry_name(case: &str, output: &str) -> String {
@@ -48,6 +51,11 @@ fn tensors<'a>(pair: &'a Pair) -> Option<[&'a Tensor; 2]> {
 }
 
 impl Outputs {
+    /// For the output of this name, in any case.
+    pub fn tolerance(&self, options: &ParityOptions, output: &str, dtypes: [Dtype; 2]) -> Tolerance {
+        self.measured.get(output).copied().unwrap_or_else(|| tolerance(options, dtypes))
+    }
+
     pub fn judge(&self, options: &ParityOptions, meter: &Meter, report: &mut Report) -> Result<()> {
         let ignore = options.ignore.iter().map(|pattern| self.in_every_case(pattern)).collect_vec();
         let policy = Policy {
@@ -61,12 +69,22 @@ impl Outputs {
             same_loader: true,
             is_whole: false,
             weights_only: false,
+            outputs_agree: false,
         };
         let mut plan = pairing::plan([&self.expected, &self.actual], &policy, meter)?;
         report.findings.append(&mut plan.findings);
         let compares_a_tensor = plan.compares_a_tensor();
-        let tolerance_of =
-            |pair: &Pair| tolerance(options, tensors(pair).map_or([Dtype::F32; 2], |both| both.map(|it| it.dtype)));
+        let tolerance_of = |pair: &Pair| {
+            let entry = pair.export.unwrap_or_default();
+            let mut outputs = entry.match_indices("output.").map(|(at, marker)| &entry[at + marker.len()..]);
+            let output = outputs.find(|it| self.measured.contains_key(*it)).unwrap_or_default();
+            self.tolerance(options, output, tensors(pair).map_or([Dtype::F32; 2], |both| both.map(|it| it.dtype)))
+        };
+        if !self.measured.is_empty() {
+            let message = "A graph computes in half precision, so the tolerance was measured: it was run again with its \
+                           weights moved by one rounding step.";
+            report.findings.push(Finding::note(Code::Tolerance, message));
+        }
         plan.pairs.sort_by(|a, b| tolerance_of(a).absolute.total_cmp(&tolerance_of(b).absolute));
         for pairs in plan.pairs.chunk_by(|a, b| tolerance_of(a) == tolerance_of(b)) {
             let mut judgement = judge::judge(pairs, &self.expected, tolerance_of(&pairs[0]), meter)?;

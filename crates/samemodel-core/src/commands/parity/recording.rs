@@ -1,11 +1,15 @@
 //! Reads test cases from a file of recorded inputs and outputs, and validates them against the graph.
 
+use foldhash::HashMap;
 use itertools::Itertools;
-use samemodel_base::fault::{Code, Result};
+use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::names;
+use samemodel_base::progress::Progress;
+use samemodel_tensor::measure::{Claim, Meter};
 use samemodel_tensor::model::graph::Dim;
 use samemodel_tensor::model::{Item, Tensor};
 
+use super::{ParityOptions, outputs};
 use crate::package::Package;
 use crate::report::Finding;
 use crate::runners::{Feed, Program, values};
@@ -65,7 +69,8 @@ pub fn read(package: &Package, program: &Program, needs_outputs: bool) -> Result
                 // Copy, so that two outputs that share a storage are not treated as tied.
                 let copy = values::tensor(tensor.dtype, tensor.shape(), values::bytes(&item.name, tensor)?)?;
                 case.outputs.push((place.name.to_owned(), copy));
-            } else if program.input(place.name).is_some_and(|input| input.admits(tensor)) {
+            } else if program.input(place.name).is_some_and(|input| input.admits(&program.as_input(place.name, tensor)))
+            {
                 case.inputs.push((place.name.to_owned(), tensor.clone()));
             } else {
                 let (name, dtype, shape) = (&item.name, tensor.dtype, tensor.shape());
@@ -78,7 +83,39 @@ pub fn read(package: &Package, program: &Program, needs_outputs: bool) -> Result
     if cases.is_empty() {
         return Err(program.misfit(format_args!("{file} holds no tensor")));
     }
+    if needs_outputs {
+        require_steady(&cases, file)?;
+    }
     Ok(cases)
+}
+
+/// A reference that answers one input in two ways proves nothing of any export.
+fn require_steady(cases: &[Case], file: &str) -> Result<()> {
+    let meter = Meter::new(Progress::default());
+    let mut first_with: HashMap<_, &Case> = HashMap::default();
+    for case in cases {
+        let inputs = case.inputs.iter().sorted_by_key(|(name, _)| name).collect_vec();
+        let hashes = meter.hashes(&inputs.iter().map(|(_, tensor)| tensor).collect_vec())?;
+        let key = inputs.into_iter().map(|(name, tensor)| (name, tensor.shape())).zip(hashes).collect_vec();
+        let first = *first_with.entry(key).or_insert(case);
+        let both = first
+            .outputs
+            .iter()
+            .cartesian_product(&case.outputs)
+            .filter(|(a, b)| a.0 == b.0 && first.name != case.name);
+        for ((name, earlier), (_, later)) in both {
+            let tolerance = outputs::tolerance(&ParityOptions::default(), [earlier.dtype, later.dtype]);
+            if meter.prove(&[Claim::agrees(earlier.clone(), later.clone(), tolerance)])? == [false] {
+                let message = format!(
+                    "Cases {} and {} of {file} have the same inputs, but another {name}. Record the model in eval \
+                     mode: in training mode, dropout and BatchNorm change its answers.",
+                    first.name, case.name
+                );
+                return Err(Fault::error(Code::Unsteady, message));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn require_whole(case: &Case, file: &str, program: &Program, needs_outputs: bool) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Validates the structure of an ONNX graph, with the default checks of onnx.checker.
 
 mod operators;
+mod settings;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
@@ -9,11 +10,19 @@ use samemodel_base::names;
 use samemodel_tensor::model::graph::{Attribute, Graph, Kind, Node};
 
 use crate::report::Finding;
+pub use settings::against_config;
 
 /// One error often causes many more.
 const MOST_REPORTED: usize = 20;
 
 pub fn examine(graph: &Graph) -> Vec<Finding> {
+    if !graph.parts.is_empty() {
+        let of_part = |part: &Graph| {
+            let in_file = |it: Finding| Finding { message: format!("{}: {}", part.name, it.message), ..it };
+            examine(part).into_iter().map(in_file).collect_vec()
+        };
+        return graph.parts.iter().flat_map(of_part).collect();
+    }
     let functions = graph.functions.iter().map(|(domain, body)| (&**domain, &*body.name)).collect();
     let mut check = Check { functions, ..Check::default() };
     let mut findings = Vec::new();
@@ -50,6 +59,10 @@ pub fn examine(graph: &Graph) -> Vec<Finding> {
 
 /// Describes the graph's inputs and outputs.
 pub fn describe(graph: &Graph) -> Finding {
+    if !graph.parts.is_empty() {
+        let mut parts = graph.parts.iter().map(|part| format!("{}: {}", part.name, describe(part).message));
+        return Finding::note(Code::Graph, parts.join(" "));
+    }
     let opset = |(domain, version): &(String, i64)| format!("{domain} {version}").trim().to_owned();
     let nodes = names::counted(graph.with_inner().iter().map(|graph| graph.nodes.len()).sum::<usize>(), "node");
     let (version, opsets) = (graph.ir_version, graph.opsets.iter().map(opset).join(", "));

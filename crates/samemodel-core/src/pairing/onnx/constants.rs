@@ -7,10 +7,11 @@ use samemodel_base::fault::Result;
 use samemodel_tensor::measure::{Meter, Profile, Survey};
 use samemodel_tensor::model::{Item, Region, Tensor, squeezed};
 
+use super::provenance::{is_buffer, is_computed};
 use super::wiring::{InitializerUse, Wiring};
 
 /// Masks hide a position with this value or a lower one.
-const MASKED: f64 = -1e4;
+const MASKED: f64 = -100.0;
 const LONGEST_SERIES: u64 = 1 << 16;
 
 /// Whether `item`, which is constant number `at` of `wiring`, was written by the model's code rather than by training.
@@ -24,7 +25,7 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
     if !tensor.is_readable() || constant.is_marked_as_state() {
         return Ok(false);
     }
-    if constant.is_marked_as_transient() || tensor.elements() == 0 {
+    if constant.is_marked_as_transient() || is_buffer(&constant.name) || tensor.elements() == 0 {
         return Ok(true);
     }
     if !is_named && !constant.uses.is_empty() && wiring.uses_of(at).all(|usage| is_cell_state(wiring, usage)) {
@@ -33,8 +34,15 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
             return Ok(true);
         }
     }
-    if is_float && is_named && (wiring.is_from_torch || item.name.contains('.')) || any_use(is_matrix_operand) {
+    if is_float && is_named && (wiring.is_from_torch || constant.name.contains('.')) {
         return Ok(false);
+    }
+    if constant.lists_origins() && constant.origins().all(is_computed) && !any_use(|usage| usage.is_parameter()) {
+        return Ok(true);
+    }
+    // Rotary frequencies are multiplied by the positions as a matrix of one column.
+    if any_use(|usage| usage.is_matrix_operand()) {
+        return Ok(wiring.uses_of(at).all(|usage| usage.input == 0) && is_series(tensor)?);
     }
     let is_setting =
         |usage: &InitializerUse| usage.input > 0 && ["Resize", "Upsample", "OneHot"].contains(&&*usage.node.op);
@@ -53,20 +61,23 @@ pub fn is_graphs_own(wiring: &Wiring, at: usize, item: &Item, meter: &Meter) -> 
         return Ok(wiring.uses_of(at).all(|usage| filling == Some(neutral(usage))));
     }
     let is_arithmetic = any_use(|usage| ["Add", "Sub", "Mul", "Div", "Gather"].contains(&&*usage.node.op));
-    Ok(filling.is_some() && !is_arithmetic || is_mask(&profile, tensor.elements()) || is_series(tensor)?)
+    Ok(filling.is_some() && !is_arithmetic
+        || is_mask(&profile, tensor.elements())
+        || is_series(tensor)?
+        || is_sinusoid(tensor, &profile)?)
+}
+
+/// Whether a checkpoint's tensor is a mask or a table of sines, which an exporter may fold beyond recognition.
+pub fn is_computed_table(tensor: &Tensor, meter: &Meter) -> Result<bool> {
+    let profile = meter.profiles(&[Survey { tensor, moments: true, checksum: false }])?.remove(0);
+    let is_mixed = (1..tensor.elements()).contains(&profile.zeros);
+    Ok(is_mixed && is_mask(&profile, tensor.elements()) || is_series(tensor)? || is_sinusoid(tensor, &profile)?)
 }
 
 /// Where LSTMCell and its kin read their hidden state and their cell state.
 fn is_cell_state(wiring: &Wiring, usage: &InitializerUse) -> bool {
     usage.module.as_ref().is_some_and(|module| wiring.cells.contains(module))
         && (usage.node.is("Mul") || usage.node.is("Gemm") && usage.input == 0)
-}
-
-fn is_matrix_operand(usage: &InitializerUse) -> bool {
-    let op = &usage.node.op;
-    ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part))
-        && usage.key() != Some("bias")
-        || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&usage.input)
 }
 
 /// Whether it holds only zeros and one other value: 1, or a masking value.
@@ -80,7 +91,23 @@ fn is_mask(profile: &Profile, elements: u64) -> bool {
         })
 }
 
-/// Positions counted in whole steps, or the frequencies of a rotary embedding.
+/// Sines and cosines of positions: all within ±1, and only zeros and ones at the first position.
+fn is_sinusoid(tensor: &Tensor, profile: &Profile) -> Result<bool> {
+    let is_bounded = profile.moments.is_some_and(|it| it.min >= -1.0 && it.max <= 1.0 && it.min < it.max);
+    let Some(rows) = tensor.with_unit_axes(&squeezed(tensor.shape())).filter(|it| is_bounded && it.shape().len() > 1)
+    else {
+        return Ok(false);
+    };
+    let &[.., length, width @ 2..=LONGEST_SERIES] = rows.shape() else { return Ok(false) };
+    let values =
+        rows.flattened().slice(0, 0, width * length.min(2)).read_f64(&Region::whole(&[width * length.min(2)]))?;
+    let (first, second) = values.split_at(width as usize);
+    // The fastest wave has turned by one radian at the second position.
+    let has_turned = |value: &f64| [1f64.sin(), 1f64.cos()].iter().any(|it| (value.abs() - it).abs() < 4e-3);
+    Ok(first.iter().all(|&it| it == 0.0 || it == 1.0) && second.iter().any(has_turned))
+}
+
+/// Positions counted in whole steps, the frequencies of a rotary embedding, or the slopes of ALiBi.
 fn is_series(tensor: &Tensor) -> Result<bool> {
     let Some(format) = tensor.dtype.float().filter(|_| matches!(squeezed(tensor.shape())[..], [2..=LONGEST_SERIES]))
     else {
@@ -91,5 +118,9 @@ fn is_series(tensor: &Tensor) -> Result<bool> {
     let neighbours = || values.iter().tuple_windows();
     let counts = first.fract() == 0.0 && step == 1.0 && neighbours().all(|(a, b)| b - a == step);
     let is_in_ratio = |(a, b): (&f64, &f64)| (b / a / ratio - 1.0).abs() <= 64.0 * format.unit_roundoff();
-    Ok(counts || first == 1.0 && 0.0 < ratio && ratio < 0.99 && neighbours().all(is_in_ratio))
+    Ok(counts
+        || (first == 1.0 || is_in_ratio((&1.0, &first)))
+            && 0.0 < ratio
+            && ratio < 0.99
+            && neighbours().all(is_in_ratio))
 }

@@ -5,9 +5,13 @@ use itertools::Itertools;
 use samemodel_base::names;
 use samemodel_tensor::model::Model;
 
+use super::call_order;
 use super::wiring::Wiring;
+use crate::loaders::Loaded;
+use crate::mapping;
+use crate::mapping::term::Term;
 use crate::pairing::matcher::Matcher;
-use crate::pairing::slot::Side;
+use crate::pairing::slot::{Side, Slot};
 
 /// The tensors that a module owns directly: each one's key and slot.
 pub type Members = Vec<(String, usize)>;
@@ -21,6 +25,10 @@ pub struct Directory {
     paths: HashSet<String>,
     /// The embeddings and heads, if the model may tie them.
     ends: Vec<(bool, usize)>,
+    /// The tensors that the loader makes by joining, splitting or transposing stored ones, by their names in memory.
+    converted: HashMap<String, Term>,
+    /// The model is a class of transformers that calls its modules in the usual order.
+    pub has_usual_calls: bool,
 }
 
 pub fn split(name: &str) -> (&str, &str) {
@@ -43,8 +51,9 @@ pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
 
 impl Directory {
     /// Of `model`, which is on `side`. If it is a graph too, `wiring` names its anonymous weights.
-    pub fn of(model: &Model, side: Side, matcher: &Matcher, wiring: Option<&Wiring>) -> Self {
+    pub fn of(model: &Model, side: Side, matcher: &Matcher, wiring: Option<&Wiring>, loaded: &[Loaded]) -> Self {
         let mut directory = Self::default();
+        let in_memory = loaded.iter().flat_map(|it| directory.load(it, &matcher.slots[side])).into_group_map();
         let canonical = |name: &str| matcher.canonical(name.into()).into_owned();
         // A module that paired under another path is known by that path in all its tensors.
         let moved = matcher.links.iter().map(|link| {
@@ -62,13 +71,14 @@ impl Directory {
                         wiring.uses_of(at).filter_map(|usage| Some(join(usage.module.as_ref()?, usage.key()?)));
                     by_use.collect_vec()
                 }
-                Some(_) => vec![slot.name.replace(".weight_bias", ".bias")],
+                Some(wiring) => vec![wiring.constants[at].name.replace(".weight_bias", ".bias")],
                 None => vec![
                     matcher.aliases.get(&at).filter(|_| side == Side::Source).map_or(slot.name, |it| it).to_owned(),
                 ],
             };
             known.extend(dropped.get(&slot.item.name).into_iter().flatten().map(|name| (*name).clone()));
-            for name in known.iter().map(|name| canonical(name)) {
+            known.extend(in_memory.get(&at).into_iter().flatten().cloned());
+            for name in known.iter().unique().map(|name| canonical(name)) {
                 let (module, key) = split(&name);
                 match moved.get(module) {
                     Some(path) => directory.add(&join(path, key), at),
@@ -85,6 +95,40 @@ impl Directory {
             }
         }
         directory
+    }
+
+    /// Follows the loader, since a graph is exported from the model in memory. Returns each slot's other names there.
+    fn load(&mut self, loaded: &Loaded, slots: &[Slot]) -> Vec<(usize, String)> {
+        let Some(loading) = &loaded.loading else { return Vec::new() };
+        self.has_usual_calls = loading.class.config.model_type().is_some_and(call_order::is_usual);
+        let stored = slots
+            .iter()
+            .enumerate()
+            .filter_map(|(at, slot)| Some((at, (slot.name.strip_prefix(&loaded.scope)?, slot.item.tensor()?.shape()))));
+        let (places, stored): (Vec<_>, Vec<_>) = stored.unzip();
+        let mut plain = HashMap::default();
+        for group in loading.class.convert(&stored).groups {
+            let lists = group.stored.iter().map(|list| list.iter().map(|&at| places[at]).collect_vec()).collect_vec();
+            let Some(ops) = group.ops else { continue };
+            if ops.is_empty() {
+                plain.insert(group.targets[0].clone(), lists[0][0]);
+                continue;
+            }
+            let tensors = |list: &Vec<usize>| list.iter().filter_map(|&at| slots[at].item.tensor().cloned()).collect();
+            let made = mapping::apply(&ops, lists.iter().map(tensors).collect()).unwrap_or_default().concat();
+            for (name, tensor) in group.targets.into_iter().zip(made) {
+                let steps = ops.iter().map(|op| op.step(false)).collect();
+                self.converted.insert(name, Term { inputs: lists.concat(), steps, tensor, adjustment: None });
+            }
+        }
+        let tied =
+            loading.restored.iter().filter_map(|(name, kept)| Some((*plain.get(kept)?, name.clone()))).collect_vec();
+        let names = plain.into_iter().map(|(name, at)| (at, name)).chain(tied);
+        names.map(|(at, name)| (at, format!("{}{name}", loaded.scope))).collect()
+    }
+
+    pub fn converted(&self, name: &str) -> Option<&Term> {
+        self.converted.get(name)
     }
 
     fn add(&mut self, name: &str, at: usize) {

@@ -1,22 +1,23 @@
-//! Matches a BatchNorm that the exporter folded into the preceding convolution or Gemm.
+//! Matches a BatchNorm, or a scale and shift for each channel, that was folded into the convolution or Gemm before it.
 
 use std::cmp::Reverse;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::names;
 use samemodel_tensor::measure::Comparison;
-use samemodel_tensor::model::{Adjustment, BatchNorm, Dtype, Region, Tensor};
+use samemodel_tensor::model::{BatchNorm, Dtype, Region, Tensor, squeezed};
 
 use super::directory::{join, split};
 use super::tracer::Tracer;
 use super::wiring::InitializerUse;
 use crate::mapping::term::Term;
-use crate::report::{Finding, Step, Verdict};
+use crate::report::{Finding, Verdict};
 
 /// Epsilon is in neither file. These are the defaults of PyTorch, Keras, Chainer and others, the most common first.
 const EPSILONS: [f64; 9] = [1e-5, 1e-3, 1e-4, 1.001e-5, 2e-5, 1e-6, 1e-2, 1e-7, 1e-8];
+const SHIFTS: [&str; 3] = ["bias", "shift", "beta"];
 /// How many BatchNorms, ranked by name similarity, are tried for one layer.
 const NEAREST: usize = 8;
 /// How many values of each channel are sampled to choose epsilon.
@@ -26,12 +27,14 @@ pub fn may_be_folded(usage: &InitializerUse) -> bool {
     ["Conv", "ConvTranspose", "Gemm"].contains(&usage.op())
 }
 
-/// A BatchNorm of the other model that no node of the graph reads.
+/// A BatchNorm or a scale of the other model that no node of the graph reads.
 struct Norm<'m> {
     module: &'m str,
     /// The holders of its variance and scale, then of its mean and shift.
     holders: [Vec<usize>; 2],
     vectors: BatchNorm,
+    /// A scale is a BatchNorm of mean 0 and variance 1, with no epsilon.
+    is_scale: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -48,15 +51,14 @@ struct Fold {
 
 impl<'m> Tracer<'_, 'm> {
     pub fn follow_folds(&mut self) -> Result<()> {
-        let places: HashMap<_, _> =
-            self.matcher.slots[self.side.other()].iter().map(|slot| slot.name).zip(0..).collect();
         let open = self.open_holders();
-        let norms = open.iter().filter_map(|&at| self.norm(at, &places)).collect_vec();
+        let norms = open.iter().filter_map(|&at| self.norm(at).or_else(|| self.scale(at))).collect_vec();
         // For each layer: the fold that its values fit, and the fold that the names suggest.
         let mut folds: Vec<(Fold, Fold)> = Vec::new();
         for at in self.untraced().into_iter().filter(|_| !norms.is_empty()) {
-            if may_be_folded(self.usage(at)) && self.usage(at).input == 1 {
-                folds.extend(self.search(at, &norms, &open, &places)?);
+            let usage = self.usage(at);
+            if may_be_folded(usage) && usage.input == 1 && !self.wiring.constants[usage.constant].lists_origins() {
+                folds.extend(self.search(at, &norms, &open)?);
             }
         }
         refuse_exchanges(&mut folds);
@@ -64,6 +66,8 @@ impl<'m> Tracer<'_, 'm> {
         let folds = folds.into_iter().map(|(found, _)| found);
         let folds = folds.filter(|it| it.epsilon.is_some() || !proved.contains(&it.norm)).collect_vec();
         for fold in &folds {
+            let is_guess = self.hinted_layer(self.usage(fold.usage)).is_none();
+            self.by_content.extend(is_guess.then_some((fold.usage, fold.weight)));
             self.link_fold(fold, &norms[fold.norm]);
         }
         if let Some(dtype) = folds.iter().find_map(|fold| fold.cast) {
@@ -75,6 +79,7 @@ impl<'m> Tracer<'_, 'm> {
             self.matcher.findings.push(Finding::note(
                 Code::Fold,
                 match group[0].epsilon {
+                    Some(0.0) => format!("A scale is folded into the layer before it: {modules}."),
                     Some(epsilon) => {
                         format!("BatchNorm is folded into the layer before it, with epsilon {epsilon:e}: {modules}.")
                     }
@@ -88,10 +93,10 @@ impl<'m> Tracer<'_, 'm> {
         Ok(())
     }
 
-    fn norm(&self, variance: usize, places: &HashMap<&str, usize>) -> Option<Norm<'m>> {
+    fn norm(&self, variance: usize) -> Option<Norm<'m>> {
         let (module, "running_var") = split(self.holder(variance).name) else { return None };
         let [scale, mean, shift] =
-            ["weight", "running_mean", "bias"].map(|key| places.get(&*join(module, key)).copied());
+            ["weight", "running_mean", "bias"].map(|key| self.places.get(&*join(module, key)).copied());
         let shape = self.held(variance)?.shape();
         let vector = |at: usize| self.held(at).filter(|it| it.shape() == shape && it.dtype.float().is_some()).cloned();
         let optional = |at: Option<usize>| at.map_or(Some(None), |at| vector(at).map(Some));
@@ -104,20 +109,38 @@ impl<'m> Tracer<'_, 'm> {
             epsilon: 0.0,
         };
         let holders = [[Some(variance), scale], [mean, shift]].map(|pair| pair.into_iter().flatten().collect());
-        Some(Norm { module, holders, vectors })
+        Some(Norm { module, holders, vectors, is_scale: false })
+    }
+
+    /// A layer scale or a frozen norm, with the shift that its module has beside it.
+    fn scale(&self, holder: usize) -> Option<Norm<'m>> {
+        let (module, key) = split(self.holder(holder).name);
+        let vector = |at: usize| self.held(at)?.with_unit_axes(&squeezed(self.held(at)?.shape()));
+        let scale = vector(holder).filter(|it| it.shape().len() == 1 && it.dtype.float().is_some())?;
+        let is_shift = |key: &str| SHIFTS.iter().any(|it| key.contains(it));
+        if is_shift(key) || self.places.contains_key(&*join(module, "running_var")) {
+            return None;
+        }
+        let beside = SHIFTS.iter().filter_map(|key| self.places.get(&*join(module, key)).copied());
+        let shift = beside
+            .filter(|&it| !self.is_spoken_for(it))
+            .find(|&it| vector(it).is_some_and(|it| it.shape() == scale.shape()));
+        let mean = Tensor::zeros(scale.dtype, scale.shape().into());
+        let (variance, epsilon) = (mean.affine(1.0, 1.0)?, 0.0);
+        let vectors = BatchNorm { mean, variance, scale: Some(scale), shift: shift.and_then(vector), epsilon };
+        Some(Norm { module, holders: [vec![holder], shift.into_iter().collect()], vectors, is_scale: true })
+    }
+
+    fn hinted_layer(&self, usage: &InitializerUse) -> Option<usize> {
+        let by_module = || self.conventional(usage).first().copied();
+        self.same_name_slot(usage).or_else(by_module).or_else(|| self.identity(usage))
     }
 
     /// Returns the fold that fits the layer of `at` (or the most likely one, if none does), and the most likely one.
-    fn search(
-        &self,
-        at: usize,
-        norms: &[Norm],
-        open: &[usize],
-        places: &HashMap<&str, usize>,
-    ) -> Result<Option<(Fold, Fold)>> {
+    fn search(&self, at: usize, norms: &[Norm], open: &[usize]) -> Result<Option<(Fold, Fold)>> {
         let usage = self.usage(at);
         let Some(stored) = self.stored(usage) else { return Ok(None) };
-        let hinted = self.same_name_slot(usage).or_else(|| self.conventional(usage).first().copied());
+        let hinted = self.hinted_layer(usage);
         let unhinted = || open.iter().copied().filter(|&it| self.is_anonymous(usage) && self.fits(usage, it)).collect();
         // Dynamo gives the node the BatchNorm's module.
         let named = usage.module.as_ref().and_then(|module| self.directory.find(module, "running_var").next());
@@ -137,7 +160,8 @@ impl<'m> Tracer<'_, 'm> {
             if nearest.is_empty() || self.agrees(held.clone(), stored)? {
                 continue;
             }
-            let bias = places
+            let bias = self
+                .places
                 .get(&*join(module, "bias"))
                 .copied()
                 .filter(|&it| self.held(it).is_some_and(|it| it.shape() == channels));
@@ -149,7 +173,8 @@ impl<'m> Tracer<'_, 'm> {
                     return Ok(Some((Fold { epsilon: Some(epsilon), ..fold }, first)));
                 }
             }
-            likeliest = hinted.filter(|_| named.is_some() || usage.op() != "Gemm").map(|_| (first, first));
+            let is_likely = named.is_some() || usage.op() != "Gemm" && !norms[first.norm].is_scale;
+            likeliest = hinted.filter(|_| is_likely).map(|_| (first, first));
         }
         Ok(likeliest)
     }
@@ -160,7 +185,7 @@ impl<'m> Tracer<'_, 'm> {
         let Some(stored) = self.stored(usage) else { return Ok(None) };
         let stored_bias = self.wiring.beside(fold.usage, 2).and_then(|at| self.stored(self.usage(at)));
         let axis = usize::from(usage.reads_outputs_first() == Some(false)).max(channel_axis(usage));
-        for epsilon in EPSILONS {
+        for &epsilon in if norm.is_scale { &[0.0] } else { &EPSILONS[..] } {
             let Some([weight, bias]) = self.folded(&Fold { epsilon: Some(epsilon), ..fold }, norm) else { continue };
             let zeros = Tensor::zeros(stored.dtype, bias.shape().into());
             if self.is_near(&bias, stored_bias.unwrap_or(&zeros), 0)? && self.is_near(&weight, stored, axis)? {
@@ -199,7 +224,7 @@ impl<'m> Tracer<'_, 'm> {
             variance: cast(&vectors.variance),
             scale: vectors.scale.as_ref().map(cast),
             shift: vectors.shift.as_ref().map(cast),
-            epsilon: fold.epsilon.unwrap_or(EPSILONS[0]),
+            epsilon: if norm.is_scale { 0.0 } else { fold.epsilon.unwrap_or(EPSILONS[0]) },
         };
         let zeros = Tensor::zeros(weight.tensor.dtype, norm.mean.shape().into());
         let zeros = Term { inputs: Vec::new(), steps: Vec::new(), tensor: zeros, adjustment: None };
@@ -217,18 +242,10 @@ impl<'m> Tracer<'_, 'm> {
         let bias_use = self.wiring.beside(fold.usage, 2);
         // A fold that fits without a bias has shown that its bias is zero.
         of_weight.extend(of_bias.iter().filter(|_| bias_use.is_none() && fold.epsilon.is_some()));
-        for (at, inputs, Term { tensor, adjustment, .. }) in
-            [(Some(fold.usage), of_weight, weight), (bias_use, of_bias, bias)]
-        {
-            let Some((at, stored)) = at.and_then(|at| Some((at, self.stored(self.usage(at))?))) else { continue };
-            let Some(adjustment) = adjustment else { continue };
-            // The fold's own rounding must not excuse a cast that the user did not allow.
-            let is_cast = stored.dtype != tensor.dtype;
-            let slack = adjustment.slack_in(&tensor, stored.dtype);
-            let adjustment = (!is_cast || self.tolerance.allow_rounding).then_some(Adjustment { slack, ..adjustment });
-            let steps = adjustment.is_none().then_some(Step::Fold).into_iter().collect();
-            self.link_derived(at, Term { inputs, steps, tensor, adjustment });
-        }
+        self.link_derived(fold.usage, Term { inputs: of_weight, steps: Vec::new(), ..weight });
+        // A scale without a shift leaves no holder of its own in a bias.
+        let inputs = if of_bias.is_empty() { norm.holders[0].clone() } else { of_bias };
+        bias_use.into_iter().for_each(|at| self.link_derived(at, Term { inputs: inputs.clone(), ..bias.clone() }));
     }
 }
 

@@ -6,12 +6,14 @@ use samemodel_base::fault::Result;
 use samemodel_base::names;
 use samemodel_tensor::measure::{Claim, Meter, Tolerance};
 use samemodel_tensor::model::Value;
-use samemodel_tensor::model::graph::{Attribute, Graph, Node};
+use samemodel_tensor::model::graph::{Attribute, Graph, Node, ValueInfo};
 
 pub enum Isomorphism {
     Same,
-    /// The same nodes, but with different declared inputs, outputs or opsets.
+    /// The same nodes, but with different declared inputs or outputs.
     Redeclared(String),
+    /// The same nodes, but of other versions, which may define them otherwise.
+    OtherOpsets(String),
     /// One is the other with some operators or attributes changed.
     Edited(String),
     /// Structured differently, so they may or may not compute the same.
@@ -47,6 +49,7 @@ impl<'m> Outline<'m> {
         }
         self.read(graph.outputs.iter().map(|output| &output.name));
         graph.functions.iter().for_each(|(_, body)| self.add(body));
+        graph.parts.iter().for_each(|part| self.add(part));
     }
 
     fn define(&mut self, name: &'m str) {
@@ -67,7 +70,15 @@ pub fn of(graphs: [&Graph; 2], meter: &Meter) -> Result<Isomorphism> {
     });
     let pairs = || ours.nodes.iter().zip(&theirs.nodes);
     let opsets = graphs.map(|graph| {
-        graph.opsets.iter().sorted().map(|(domain, it)| format!("{domain} {it}").trim().to_owned()).join(", ")
+        let parts = graph.parts.iter().flat_map(|part| &part.opsets);
+        graph
+            .opsets
+            .iter()
+            .chain(parts)
+            .sorted()
+            .dedup()
+            .map(|(domain, it)| format!("{domain} {it}").trim().to_owned())
+            .join(", ")
     });
     let is_one_export = ours.nodes.len() == theirs.nodes.len()
         && opsets[0] == opsets[1]
@@ -90,16 +101,25 @@ pub fn of(graphs: [&Graph; 2], meter: &Meter) -> Result<Isomorphism> {
     if !changes.is_empty() {
         return Ok(if is_one_export { Isomorphism::Edited } else { Isomorphism::Unlike }(names::first_few(&changes)));
     }
-    let ends = graphs.map(|graph| graph.required_inputs().chain(&graph.outputs).join("; "));
+    let ends = graphs.map(|graph| {
+        let files = std::iter::once(graph).chain(&graph.parts);
+        files.flat_map(|graph| graph.required_inputs().chain(&graph.outputs)).collect_vec()
+    });
+    let places: HashMap<_, _> = ends[1].iter().map(|end| &end.name).zip(0..).collect();
+    let is_moved = |(at, (ours, theirs)): &(usize, (&&ValueInfo, &&ValueInfo))| {
+        ours.name != theirs.name && places.get(&ours.name).is_some_and(|place| place != at)
+    };
+    if let Some((_, (ours, theirs))) = ends[0].iter().zip(&ends[1]).enumerate().find(is_moved) {
+        return Ok(Isomorphism::Unlike(format!("{} and {} changed places", ours.name, theirs.name)));
+    }
     let functions =
         graphs.map(|graph| graph.functions.iter().map(|(domain, body)| format!("{domain}.{}", body.name)).join(", "));
-    let declarations = [("opsets", opsets), ("inputs and outputs", ends), ("functions", functions)];
-    Ok(match declarations.into_iter().find(|(_, [source, export])| source != export) {
-        Some((what, [source, export])) => {
-            Isomorphism::Redeclared(format!("the {what} are {source} in the source, and {export} in the export"))
-        }
-        None => Isomorphism::Same,
-    })
+    let differing = |what: &str, [source, export]: [String; 2]| {
+        (source != export).then(|| format!("the {what} are {source} in the source, and {export} in the export"))
+    };
+    let redefined = differing("opsets", opsets).or_else(|| differing("functions", functions));
+    let redeclared = differing("inputs and outputs", ends.map(|ends| ends.iter().join("; ")));
+    Ok(redefined.map(Isomorphism::OtherOpsets).or(redeclared.map(Isomorphism::Redeclared)).unwrap_or(Isomorphism::Same))
 }
 
 /// Lists the operators whose counts differ between the graphs.

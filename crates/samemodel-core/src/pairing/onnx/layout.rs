@@ -117,6 +117,7 @@ impl Tracer<'_, '_> {
         let (is_weight, is_square) = (name.ends_with("weight"), held.shape()[0] == held.shape()[1]);
         match usage.made_from() {
             _ if is_borrowed => None,
+            _ if is_weight && self.operators(usage).turns() => usage.reads_outputs_first().map(|it| !it),
             Some((_, "aten.linear.default")) if is_weight || is_square => Some(true),
             _ if !is_weight => None,
             Some(("transformers.pytorch_utils.Conv1D", _)) => Some(false),

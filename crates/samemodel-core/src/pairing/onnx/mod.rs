@@ -2,15 +2,21 @@
 //!
 //! docs/onnx.md gives the order in which hints are trusted.
 
+mod call_order;
 mod constants;
 mod content;
+mod derivation;
 mod directory;
 mod folding;
+mod formulas;
 mod hints;
 mod isomorphism;
 mod layout;
+mod leftovers;
 mod liveness;
+mod provenance;
 mod quantized;
+mod quantized_blocks;
 mod quantized_nodes;
 mod quantized_operators;
 mod recurrent;
@@ -22,6 +28,7 @@ use itertools::Itertools;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::{glob, names};
 use samemodel_tensor::measure::Meter;
+use samemodel_tensor::model::graph::Graph;
 use samemodel_tensor::model::{Dtype, Model};
 use smallvec::smallvec;
 
@@ -31,9 +38,10 @@ use super::slot::{Expected, Role, Side, Slot};
 use crate::report::{Finding, Step, Verdict};
 use directory::Directory;
 use isomorphism::Isomorphism;
+pub use provenance::is_made_up;
 pub use quantized::decode as decode_quantized;
 use tracer::Tracer;
-use wiring::Wiring;
+use wiring::{InitializerUse, Wiring};
 
 /// Revises and adds to the links that names have made, if either model is a graph.
 pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Policy, meter: &Meter) -> Result<()> {
@@ -41,10 +49,8 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
         let graph = models[side].graph.as_deref()?;
         Some(Wiring::of(models[side], graph, &matcher.slots[side].iter().map(|slot| slot.item).collect_vec()))
     });
-    let Some((side, wiring)) = Side::BOTH.into_iter().rev().find_map(|side| Some((side, wirings[side].as_ref()?)))
-    else {
-        return Ok(());
-    };
+    let traced = |side: Side| Some((side, wirings[side].as_ref()?, models[side].graph.as_deref()?));
+    let Some((side, wiring, graph)) = Side::BOTH.into_iter().rev().find_map(traced) else { return Ok(()) };
     let other_wiring = wirings[side.other()].as_ref();
     let mut are_twins = false;
     if let ([Some(source), Some(export)], Some(other_wiring)) = (models.map(|it| it.graph.as_deref()), other_wiring) {
@@ -59,13 +65,20 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
         let message =
             "Equal weights do not prove that the graph computes the same. Run `samemodel parity` to compare outputs.";
         matcher.findings.push(Finding::note(Code::Graph, message));
+        if !graph.parts.is_empty() {
+            // A file's name is no prefix of a module's. Tracing pairs by the names within each file.
+            matcher.unlink(|_| true);
+            matcher.prefix_changes.clear();
+            matcher.findings.retain(|finding| finding.code != Code::Prefix);
+        }
     }
     for side in Side::BOTH {
         set_aside(side, wirings[side].as_ref(), matcher, policy, meter)?;
     }
     if !are_twins {
-        let directory = Directory::of(models[side.other()], side.other(), matcher, other_wiring);
-        trace(Tracer::new(matcher, side, wiring, other_wiring, &directory, policy.tolerance, meter))?;
+        let loaded = policy.loaders[side.other()].loaded;
+        let directory = Directory::of(models[side.other()], side.other(), matcher, other_wiring, loaded);
+        trace(Tracer::new(matcher, side, wiring, other_wiring, &directory, policy.tolerance, meter), graph, policy)?;
         matcher.findings.extend(unread_weights(side, wiring, other_wiring, matcher));
         for side in Side::BOTH {
             matcher.findings.extend(narrowed_weights(side, &wirings, matcher, policy));
@@ -74,18 +87,35 @@ pub fn link<'m>(models: [&'m Model; 2], matcher: &mut Matcher<'m>, policy: &Poli
     Ok(())
 }
 
-fn trace(mut tracer: Tracer) -> Result<()> {
-    tracer.recall_float_names();
+fn trace(mut tracer: Tracer, graph: &Graph, policy: &Policy) -> Result<()> {
+    tracer.recall_names();
     tracer.follow_recurrent()?;
-    // First the BatchNorms that are still nodes, so that only the folded ones are left.
-    tracer.follow_hints(|usage| !folding::may_be_folded(usage))?;
+    // First the norms and scales that are still nodes, so that only the folded ones are left.
+    let is_never_folded = |usage: &InitializerUse| !folding::may_be_folded(usage);
+    tracer.follow_formulas(is_never_folded)?;
+    tracer.follow_hints(is_never_folded)?;
     tracer.follow_folds()?;
+    tracer.follow_formulas(folding::may_be_folded)?;
     tracer.follow_hints(folding::may_be_folded)?;
-    tracer.follow_splits()?;
-    tracer.follow_content()?;
-    tracer.follow_merges()?;
-    tracer.admit_open_layouts();
-    tracer.excuse_zero_biases()
+    let mut index = tracer.index();
+    tracer.follow_content(&mut index)?;
+    tracer.search_formulas()?;
+    tracer.follow_merges(&mut index)?;
+    if policy.outputs_agree {
+        return tracer.defer_to_outputs();
+    }
+    tracer.excuse_zero_biases()?;
+    tracer.excuse_unused_parts(graph);
+    tracer.account_for_cuts(graph);
+    tracer.account_for_unproved();
+    tracer.account_for_tables()?;
+    tracer.require_whole_decoders(graph);
+    tracer.admit_guesses()
+}
+
+/// Whether only a run can show that two graphs compute the same. One that was edited is known not to.
+pub fn need_a_run(graphs: [&Graph; 2], meter: &Meter) -> Result<bool> {
+    Ok(matches!(isomorphism::of(graphs, meter)?, Isomorphism::Unlike(_) | Isomorphism::OtherOpsets(_)))
 }
 
 /// The names of a graph's shapes, axes, scalars and masks, as opposed to its weights.
@@ -115,12 +145,19 @@ fn of_graphs(isomorphism: Isomorphism, policy: &Policy) -> Finding {
         Isomorphism::Edited(how) if !policy.weights_only => {
             Finding::different(Code::Graph, format!("The graph was changed: {how}. {parity}, or pass --weights-only."))
         }
-        Isomorphism::Edited(how) | Isomorphism::Redeclared(how) | Isomorphism::Unlike(how) => {
-            let finding = if policy.weights_only { Finding::note } else { Finding::warning };
-            at_best_equivalent(finding(
-                Code::Graph,
-                format!("The graphs differ: {how}. Equal weights do not prove them the same. {parity}."),
-            ))
+        Isomorphism::Redeclared(how) if !policy.weights_only => {
+            at_best_equivalent(Finding::warning(Code::Graph, format!("The graphs have the same nodes, but {how}.")))
+        }
+        Isomorphism::Edited(how)
+        | Isomorphism::Redeclared(how)
+        | Isomorphism::OtherOpsets(how)
+        | Isomorphism::Unlike(how) => {
+            let advice = if policy.weights_only {
+                format!(" Equal weights do not prove them the same. {parity}.")
+            } else {
+                String::new()
+            };
+            at_best_equivalent(Finding::note(Code::Graph, format!("The graphs differ: {how}.{advice}")))
         }
     }
 }
@@ -148,13 +185,17 @@ fn set_aside(side: Side, wiring: Option<&Wiring>, matcher: &mut Matcher, policy:
     let mut transient = Vec::new();
     for (at, slot) in matcher.unlinked(side).map(|(at, slot)| (at, *slot)).collect_vec() {
         let is_own = wiring.map_or(Ok(false), |wiring| constants::is_graphs_own(wiring, at, slot.item, meter))?;
-        if is_own || names::last_segment(slot.name) == "num_batches_tracked" {
+        let classes = policy.loaders[side.other()].loaded.iter().flat_map(|it| &it.loading).map(|it| &it.class);
+        let mut buffers = classes.flat_map(|class| &class.parts).flat_map(|part| &part.row.buffers);
+        let is_rebuilt =
+            wiring.is_some() && buffers.any(|ending| ending != "bias" && names::ends_with(slot.name, ending));
+        if is_own || is_rebuilt || names::last_segment(slot.name) == "num_batches_tracked" {
             matcher.slots[side][at].role = Role::Optional;
         }
         let Some(wiring) = wiring else { continue };
         transient.extend(wiring.constants[at].is_marked_as_transient().then_some(slot.name));
         // The user knows an anonymous weight by the name of its parameter.
-        let is_ignored = |usage: &wiring::InitializerUse| {
+        let is_ignored = |usage: &InitializerUse| {
             let name = usage.module.as_ref().zip(usage.key()).map(|(module, key)| directory::join(module, key));
             name.is_some_and(|name| policy.ignore.iter().any(|pattern| glob::matches(pattern, &name)))
         };

@@ -10,7 +10,6 @@ use samemodel_tensor::model::graph::{Attribute, Graph, Node};
 use samemodel_tensor::model::{Groups, Item, Model, Scaled, Tensor, Value};
 
 use super::quantized_nodes::{Edit, Flow, Reading};
-use super::tracer::Tracer;
 use crate::pairing::quantized::Decoded;
 
 /// A bias's scale is the weight's scale times the input's. The input's is trusted up to this: a range of about 1000.
@@ -20,6 +19,7 @@ const ROUNDING: f64 = 1.01;
 
 /// The name that a weight had before ONNX Runtime quantised it.
 pub fn float_name(name: &str) -> &str {
+    let name = ["_Q2", "_Q4", "_Q8"].iter().find_map(|bits| name.strip_suffix(bits)).unwrap_or(name);
     name.strip_suffix("_quantized").map_or(name, |name| name.strip_suffix("_Transposed").unwrap_or(name))
 }
 
@@ -27,6 +27,9 @@ pub fn float_name(name: &str) -> &str {
 pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     let is_quantized = |graph: &&Graph| graph.with_inner().iter().flat_map(|it| &it.nodes).any(Edit::may_start_at);
     let Some(graph) = model.graph.as_deref().filter(is_quantized) else { return Ok(None) };
+    if !graph.parts.is_empty() {
+        return decode_parts(model, graph, meter).map(Some);
+    }
     let stored = graph.with_inner().into_iter().flat_map(Graph::constants).collect_vec();
     let repeated: HashSet<_> = stored.iter().map(|(name, _)| *name).duplicates().collect();
     let tensors = stored.iter().filter_map(|(name, value)| Some((*name, value.tensor()?)));
@@ -38,7 +41,7 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     let mut weights = HashMap::default();
     for (codes, readings) in readings {
         // A weight that is read with two different scales has no single float value.
-        if readings.iter().map(|it| (it.scale, it.factor, it.zero, it.axis, it.block)).all_equal() {
+        if readings.iter().map(|it| (it.scale, it.factor, it.zero, it.axis, it.block, it.packing)).all_equal() {
             weights.extend(weight(readings[0], &constants, meter)?.map(|tensor| (codes, tensor)));
         }
     }
@@ -80,9 +83,32 @@ pub fn decode(model: &Model, meter: &Meter) -> Result<Option<Decoded>> {
     }))
 }
 
+/// Each file by itself, since they use the same names.
+fn decode_parts(model: &Model, graph: &Graph, meter: &Meter) -> Result<Decoded> {
+    let (mut rest, mut items, mut parts, mut activation_scales) =
+        (model.items.iter(), Vec::new(), Vec::new(), Vec::new());
+    for part in &graph.parts {
+        let own = rest.by_ref().take(part.with_inner().into_iter().flat_map(Graph::constants).count());
+        let stored = Model { graph: Some(Arc::new(part.clone())), ..Model::of(own.cloned().collect()) };
+        let decoded = decode(&stored, meter)?.unwrap_or(Decoded { model: stored, activation_scales: Vec::new() });
+        items.extend(decoded.model.items);
+        parts.extend(decoded.model.graph.map(Arc::unwrap_or_clone));
+        activation_scales.extend(decoded.activation_scales);
+    }
+    let graph = Graph { parts, producer: graph.producer.clone(), ..Graph::default() };
+    Ok(Decoded { model: Model { items, graph: Some(Arc::new(graph)), ..model.clone() }, activation_scales })
+}
+
 /// `None` unless the scale and the zero point fit the codes.
 fn weight(reading: &Reading, constants: &HashMap<&str, &Tensor>, meter: &Meter) -> Result<Option<Tensor>> {
     let (codes, scales) = (constants[reading.codes], constants[reading.scale]);
+    let companions = [reading.scale].into_iter().chain(reading.zero).map(str::to_owned).collect();
+    let zeros = reading.zero.map(|name| constants[name].clone());
+    if let Some(packing) = reading.packing {
+        return Ok(packing
+            .unpack(codes, scales, zeros, reading.block)
+            .and_then(|it| it.into_tensor_with(companions, 0.0)));
+    }
     let shape = codes.shape();
     let axis = reading.axis.and_then(|axis| usize::try_from(axis + i64::from(axis < 0) * shape.len() as i64).ok());
     let groups = match (axis.filter(|&axis| axis < shape.len()), reading.block) {
@@ -97,8 +123,6 @@ fn weight(reading: &Reading, constants: &HashMap<&str, &Tensor>, meter: &Meter) 
         let largest = meter.profiles(&surveys)?.iter().map(|it| it.moments.map_or(0.0, |it| it.max)).collect_vec();
         granted = largest[0].min(COARSEST_INPUT_SCALE) * largest[1] * ROUNDING;
     }
-    let zeros = reading.zero.map(|name| constants[name].clone());
-    let companions = [reading.scale].into_iter().chain(reading.zero).map(str::to_owned).collect();
     let scales = match reading.factor {
         None => Some(scales.clone()),
         Some(factor) => {
@@ -160,18 +184,4 @@ fn values_read(graph: &Graph) -> HashSet<String> {
         inputs.chain(graph.outputs.iter().map(|output| &output.name)).cloned().collect_vec()
     };
     graph.with_inner().into_iter().flat_map(of_one).collect()
-}
-
-impl Tracer<'_, '_> {
-    /// Pairs each quantised weight by the name that it had before quantisation.
-    pub fn recall_float_names(&mut self) {
-        for (at, slot) in self.matcher.slots[self.side].iter().enumerate() {
-            if slot.item.tensor().is_some_and(|tensor| tensor.quantization.is_some())
-                && !self.wiring.constants[at].is_anonymous
-                && let Some(holder) = self.directory.find_name(float_name(slot.name))
-            {
-                self.namesakes.entry(at).or_insert(holder);
-            }
-        }
-    }
 }

@@ -2,9 +2,10 @@
 
 use foldhash::HashMap;
 use itertools::Itertools;
-use samemodel_tensor::model::graph::{Attribute, Graph, Node};
+use samemodel_tensor::model::graph::{Graph, Node};
 use samemodel_tensor::model::{Dtype, Tensor};
 
+use super::quantized_blocks::{Packing, is_packed_product};
 use super::quantized_operators::Operator;
 
 /// Operators that only move quantised values, and so may come before dequantisation.
@@ -26,6 +27,7 @@ pub struct Reading<'m> {
     pub block: u64,
     /// For a bias: the scales of its layer's input and weight.
     pub layer_scales: Option<[&'m str; 2]>,
+    pub packing: Option<Packing>,
 }
 
 /// One change to a graph. Nodes are given by index.
@@ -45,19 +47,13 @@ impl Edit<'_> {
             || node.is("MatMulInteger")
             || node.is("ConvInteger")
             || Operator::of(node).is_some()
+            || is_packed_product(node)
     }
 }
 
 /// ONNX Runtime has its own form of both operators, for wider and narrower codes.
 fn is_linear(node: &Node, op: &str) -> bool {
     node.op == op && matches!(&*node.domain, "" | "com.microsoft") && node.inputs.len() > 1 && !node.outputs.is_empty()
-}
-
-pub fn integer(node: &Node, attribute: &str) -> Option<i64> {
-    match node.attribute(attribute)? {
-        Attribute::Int(value) => Some(*value),
-        _ => None,
-    }
 }
 
 /// The producer and consumers of each value in one graph.
@@ -85,6 +81,7 @@ impl<'m, 'a> Flow<'m, 'a> {
                 .or(self.of_activation(at, node))
                 .or(self.of_product(at, node))
                 .or(self.of_operator(at, node))
+                .or(self.of_packed_product(at, node))
         };
         self.nodes.iter().enumerate().filter_map(edit).collect()
     }
@@ -125,15 +122,24 @@ impl<'m, 'a> Flow<'m, 'a> {
             None => None,
         };
         let axis = axis.filter(|_| codes == value);
-        Some(Reading { codes, scale: self.constant(scale)?, factor: None, zero, axis, block: 0, layer_scales: None })
+        Some(Reading {
+            codes,
+            scale: self.constant(scale)?,
+            factor: None,
+            zero,
+            axis,
+            block: 0,
+            layer_scales: None,
+            packing: None,
+        })
     }
 
     /// DequantizeLinear(constant, scale, zero).
     fn of_weight(&self, at: usize, node: &'m Node) -> Option<Edit<'m>> {
         let inputs = &Some(node).filter(|node| is_linear(node, "DequantizeLinear"))?.inputs;
-        let reading = self.reading(&inputs[0], &inputs[1], inputs.get(2), integer(node, "axis").or(Some(1)))?;
+        let reading = self.reading(&inputs[0], &inputs[1], inputs.get(2), node.integer("axis").or(Some(1)))?;
         let reading = Reading {
-            block: integer(node, "block_size").unwrap_or(0).try_into().ok()?,
+            block: node.integer("block_size").unwrap_or(0).try_into().ok()?,
             layer_scales: self.layer_scales(node).filter(|_| self.constants[reading.codes].dtype == Dtype::I32),
             ..reading
         };

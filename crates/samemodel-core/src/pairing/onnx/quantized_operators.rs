@@ -2,7 +2,7 @@
 
 use samemodel_tensor::model::graph::{Attribute, Node};
 
-use super::quantized_nodes::{Edit, Flow, Reading, integer};
+use super::quantized_nodes::{Edit, Flow, Reading};
 
 /// What an operator computes, and the indices of its inputs.
 pub struct Operator<'m> {
@@ -23,7 +23,7 @@ impl<'m> Operator<'m> {
             ("", "MatMul") => (vec![0, 3], 6, None, Some(-1)),
             ("" | "com.microsoft", "Conv") => (vec![0, 3], 6, Some(8), Some(0)),
             ("com.microsoft", "Gemm") if is_plain => {
-                (vec![0, 3], 7, Some(6), Some(i64::from(integer(node, "transB").unwrap_or(0) == 0)))
+                (vec![0, 3], 7, Some(6), Some(i64::from(node.integer("transB").unwrap_or(0) == 0)))
             }
             ("com.microsoft", "Add" | "Mul") => (vec![0, 3], 6, None, None),
             ("com.microsoft", "AveragePool" | "GlobalAveragePool" | "LeakyRelu" | "Sigmoid" | "Softmax") => {

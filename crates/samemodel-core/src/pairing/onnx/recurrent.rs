@@ -28,7 +28,6 @@ const PARAMETERS: [&[&str]; 3] = [&["weight_ih"], &["weight_hh"], &["bias_ih", "
 impl Tracer<'_, '_> {
     pub fn follow_recurrent(&mut self) -> Result<()> {
         let slots = &self.matcher.slots[self.side.other()];
-        let places: HashMap<_, _> = slots.iter().map(|slot| slot.name).zip(0..).collect();
         let layer_of = |name| {
             let (module, key) = split(name);
             Some((module, key.strip_prefix("weight_ih_l")?.parse::<usize>().ok()?))
@@ -49,15 +48,19 @@ impl Tracer<'_, '_> {
                 *earlier += 1;
                 Some((module, (*earlier - 1).checked_rem(count)?))
             });
+            let by_origin = self.origins(usage).first().and_then(|it| layer_of(self.holder(it.inputs[0]).name));
+            layer = layer.or(by_origin);
+            let is_named = layer.is_some();
             for &candidate in &layers {
-                if let Some(made) = layer.is_none().then(|| self.repacked(usage, candidate, &places)).flatten() {
+                if let Some(made) = layer.is_none().then(|| self.repacked(usage, candidate)).flatten() {
                     layer = self.agrees(made.tensor, stored)?.then_some(candidate);
                 }
             }
             let Some(layer) = layer else { continue };
             for at in (1..=3).filter_map(|input| self.wiring.beside(at, input)) {
-                let Some(made) = self.repacked(self.usage(at), layer, &places) else { continue };
+                let Some(made) = self.repacked(self.usage(at), layer) else { continue };
                 let (holder, node) = (made.inputs[0], usage.node);
+                self.by_content.extend((!is_named && usage.input == self.usage(at).input).then_some((at, holder)));
                 self.link_derived(at, made);
                 if node.is("GRU") && !matches!(node.attribute("linear_before_reset"), Some(Attribute::Int(1))) {
                     let reason = format!("{node} lacks linear_before_reset = 1, so it is not PyTorch's GRU");
@@ -68,18 +71,13 @@ impl Tracer<'_, '_> {
         Ok(())
     }
 
-    fn repacked(
-        &self,
-        usage: &InitializerUse,
-        (module, layer): (&str, usize),
-        places: &HashMap<&str, usize>,
-    ) -> Option<Term> {
+    fn repacked(&self, usage: &InitializerUse, (module, layer): (&str, usize)) -> Option<Term> {
         let (gates, mut directions) = (gates(usage)?, Vec::new());
         let count = *self.stored(usage)?.shape().first()?;
         for direction in ["", "_reverse"].into_iter().take(count as usize) {
             let mut parts = Vec::new();
             for parameter in PARAMETERS[usage.input - 1] {
-                let held = self.term(*places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?)?;
+                let held = self.term(*self.places.get(&*join(module, &format!("{parameter}_l{layer}{direction}")))?)?;
                 let rows = held.shape().first().filter(|&rows| rows % gates.len() as u64 == 0)? / gates.len() as u64;
                 parts.extend(gates.iter().filter_map(|gate| held.slice(0, gate * rows, rows)));
             }

@@ -2,19 +2,20 @@
 //!
 //! A *constant* is a slot of the graph's side. A *holder* is a slot of the other side.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_tensor::measure::{Claim, Meter, Tolerance};
-use samemodel_tensor::model::{Tensor, Value};
+use samemodel_tensor::model::{Adjustment, Dtype, Tensor, Value};
 use smallvec::smallvec;
 
 use super::directory::{Directory, split};
+use super::formulas::Cut;
 use super::layout::{Conventions, Layout};
 use super::wiring::{InitializerUse, Wiring};
 use crate::mapping::term::Term;
 use crate::pairing::matcher::{Link, Matcher};
-use crate::pairing::slot::{Expected, Side, Slot};
+use crate::pairing::slot::{Expected, Role, Side, Slot};
 use crate::report::Step;
 
 pub struct Tracer<'a, 'm> {
@@ -34,8 +35,22 @@ pub struct Tracer<'a, 'm> {
     pub is_traced: Vec<bool>,
     /// The link for each pair of a constant and a holder.
     pub linked: HashMap<(usize, usize), usize>,
-    /// The square holders whose layout was decided only by their values.
-    pub turned_by_value: Vec<&'m str>,
+    /// The holders that a file reads through a constant which is linked with an equal one.
+    pub repeated: Vec<(&'m str, usize)>,
+    /// The holders by their stored names.
+    pub places: HashMap<&'m str, usize>,
+    /// The type of most holders.
+    pub usual_dtype: Dtype,
+    /// The holders whose layout was decided only by their values.
+    pub arranged_by_value: Vec<&'m str>,
+    /// The uses that only their values paired, each with its holder.
+    pub by_content: Vec<(usize, usize)>,
+    /// The holders that are only read in slices, with those.
+    pub cuts: HashMap<usize, Vec<Cut>>,
+    /// Those of them that are no tables of positions.
+    pub cut_weights: HashSet<usize>,
+    /// The constants whose formula is not known, each with the holders that went into it.
+    pub unproved: Vec<(usize, Vec<usize>)>,
 }
 
 impl<'a, 'm> Tracer<'a, 'm> {
@@ -60,7 +75,10 @@ impl<'a, 'm> Tracer<'a, 'm> {
                 wiring.constants[constant].uses.iter().for_each(|&usage| is_traced[usage] = true);
             }
         }
-        let conventions = Conventions::of(&matcher.slots[side.other()]);
+        let holders = &matcher.slots[side.other()];
+        let (conventions, places) = (Conventions::of(holders), holders.iter().map(|it| it.name).zip(0..).collect());
+        let dtypes = holders.iter().filter_map(|slot| Some(slot.item.tensor()?.dtype)).counts();
+        let usual_dtype = dtypes.into_iter().max_by_key(|&(dtype, count)| (count, dtype)).map_or(Dtype::F32, |it| it.0);
         Self {
             matcher,
             side,
@@ -73,7 +91,14 @@ impl<'a, 'm> Tracer<'a, 'm> {
             namesakes,
             is_traced,
             linked,
-            turned_by_value: Vec::new(),
+            repeated: Vec::new(),
+            places,
+            usual_dtype,
+            arranged_by_value: Vec::new(),
+            by_content: Vec::new(),
+            cuts: HashMap::default(),
+            cut_weights: HashSet::default(),
+            unproved: Vec::new(),
         }
     }
 
@@ -103,6 +128,11 @@ impl<'a, 'm> Tracer<'a, 'm> {
 
     pub fn term(&self, holder: usize) -> Option<Term> {
         Term::of(holder, self.holder(holder).item)
+    }
+
+    /// Whether the constant is a weight, as opposed to one of the graph's own.
+    pub fn is_counted_constant(&self, constant: usize) -> bool {
+        self.constant(constant).role == Role::Required
     }
 
     pub fn is_spoken_for(&self, holder: usize) -> bool {
@@ -153,7 +183,13 @@ impl<'a, 'm> Tracer<'a, 'm> {
     }
 
     /// Records that use number `at` reads `term`, whose inputs are holders.
-    pub fn link_derived(&mut self, at: usize, Term { inputs, steps, tensor, adjustment }: Term) {
+    pub fn link_derived(&mut self, at: usize, Term { inputs, mut steps, tensor, adjustment }: Term) {
+        // The rounding of a step must not excuse a cast that the user did not allow.
+        let stored = self.stored(self.usage(at)).map_or(tensor.dtype, |it| it.dtype);
+        let is_allowed = stored == tensor.dtype || self.tolerance.allow_rounding;
+        steps.extend(adjustment.as_ref().filter(|_| !is_allowed).map(|it| it.step));
+        let adjustment =
+            adjustment.filter(|_| is_allowed).map(|it| Adjustment { slack: it.slack_in(&tensor, stored), ..it });
         let made = || Box::new((Value::Tensor(tensor.clone()), adjustment.clone()));
         match self.side {
             Side::Export => self.put(at, &inputs, steps, Ok(Expected::Arranged(made()))),

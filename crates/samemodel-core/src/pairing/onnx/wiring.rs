@@ -6,7 +6,9 @@ use samemodel_formats::onnx_dtype;
 use samemodel_tensor::model::graph::{Attribute, Graph, Metadata, Node};
 use samemodel_tensor::model::{Dtype, Item, Model};
 
+use super::directory::join;
 use super::liveness::needed_values;
+use super::provenance::{before_fusion, before_rewriting, is_made_up};
 
 pub struct Wiring<'m> {
     /// One for each of the items that were asked about.
@@ -20,12 +22,18 @@ pub struct Wiring<'m> {
 
 #[derive(Clone, Default)]
 pub struct Constant<'m> {
+    /// As its graph spells it, below the module that the graph was exported from.
+    pub name: String,
     pub uses: Vec<usize>,
+    /// The file that holds it, for a model in several.
+    pub part: &'m str,
     /// An output of the graph depends on it.
     pub is_read: bool,
     /// The exporter generated its name.
     pub is_anonymous: bool,
     metadata: Option<&'m Metadata>,
+    /// The tensor that ONNX Runtime fused something into.
+    before_fusion: Option<&'m str>,
 }
 
 /// A node's input that is a constant, perhaps by way of Identity, Cast and Transpose nodes.
@@ -44,6 +52,8 @@ pub struct InitializerUse<'m> {
     pub module: Option<String>,
     /// For a weight: the use of the bias that its node, or an Add after its MatMul, adds.
     pub bias: Option<usize>,
+    /// For a bias: the constant of the weight before it.
+    pub weight: Option<usize>,
     /// It is added to a matrix product whose last axis holds the outputs.
     pub is_row: bool,
 }
@@ -64,6 +74,8 @@ struct Walk<'m, 'a> {
     /// The values that are constants in the current graph and its enclosing graphs.
     scopes: Vec<HashMap<&'m str, Route<'m>>>,
     declared: HashMap<&'m str, Dtype>,
+    /// The current file, for a model in several.
+    part: &'m str,
 }
 
 impl<'m> Wiring<'m> {
@@ -75,8 +87,14 @@ impl<'m> Wiring<'m> {
         let constants = vec![Constant::default(); items.len()];
         let wiring =
             Self { constants, uses: Vec::new(), cells: HashSet::default(), is_from_torch: graph.producer == "pytorch" };
-        let mut walk =
-            Walk { wiring, items, places: places.into_iter(), scopes: Vec::new(), declared: HashMap::default() };
+        let mut walk = Walk {
+            wiring,
+            items,
+            places: places.into_iter(),
+            scopes: Vec::new(),
+            declared: HashMap::default(),
+            part: "",
+        };
         walk.graph(graph, true);
         walk.wiring
     }
@@ -94,6 +112,11 @@ impl<'m> Wiring<'m> {
 }
 
 impl<'m> Walk<'m, '_> {
+    /// The module that the current file was exported from, if not the whole model.
+    fn root(&self) -> &'static str {
+        if self.part.starts_with("encoder") { "encoder" } else { "" }
+    }
+
     fn route(&self, value: &str) -> Option<Route<'m>> {
         self.scopes.iter().rev().find_map(|scope| scope.get(value)).copied()
     }
@@ -106,12 +129,16 @@ impl<'m> Walk<'m, '_> {
         let mut routes = HashMap::default();
         for (number, (name, _)) in graph.constants().enumerate() {
             let Some(at) = self.places.next().flatten() else { continue };
+            let root = self.root();
             let constant = &mut self.wiring.constants[at];
+            constant.part = self.part;
             constant.metadata = notes.get(name).copied();
             let is_made_up = number >= graph.initializers.len() && !name.contains('.')
                 || is_made_up(name, self.wiring.is_from_torch)
-                || constant.origins().next().is_some() && !name.contains('.');
+                || constant.lists_origins() && !name.contains('.');
             constant.is_anonymous = is_made_up && !constant.is_marked_as_state();
+            constant.before_fusion = before_fusion(name);
+            constant.name = if constant.is_anonymous { name.to_owned() } else { join(root, name) };
             routes.insert(name, Route { constant: at, alias: None, is_turned: false, narrowed: None });
         }
         self.scopes.push(routes);
@@ -127,6 +154,10 @@ impl<'m> Walk<'m, '_> {
         }
         self.scopes.pop();
         graph.functions.iter().for_each(|(_, body)| self.graph(body, is_live));
+        for part in &graph.parts {
+            self.part = &part.name;
+            self.graph(part, is_live);
+        }
     }
 
     /// `products` maps the output of a MatMul to the use of its weight.
@@ -138,23 +169,37 @@ impl<'m> Walk<'m, '_> {
         }
         for (input, value) in node.inputs.iter().enumerate() {
             let Some(Route { constant, alias, is_turned, narrowed }) = self.route(value) else { continue };
+            let root = self.root();
             let Wiring { uses, constants, cells, .. } = &mut self.wiring;
             let at = uses.len();
-            let module = module_of(node);
+            let module = module_of(node).map(|it| join(root, &it).trim_end_matches('.').to_owned());
             cells.extend(module.as_ref().filter(|_| value.ends_with("weight_hh")).cloned());
-            let mut usage =
-                InitializerUse { node, input, constant, alias, is_turned, narrowed, module, bias: None, is_row: false };
-            if node.is("MatMul") {
+            let mut usage = InitializerUse {
+                node,
+                input,
+                constant,
+                alias,
+                is_turned,
+                narrowed,
+                module,
+                bias: None,
+                weight: None,
+                is_row: false,
+            };
+            if usage.op() == "MatMul" {
                 products.insert(output, at);
             }
-            let weight = if node.is("Add") {
+            let weight = if ["Add", "BiasGelu", "FastGelu"].contains(&usage.op())
+                || usage.op().starts_with("Skip") && input > 3
+            {
                 node.inputs.iter().find_map(|it| products.get(&**it).copied())
             } else {
-                let is_beside = |&it: &usize| std::ptr::eq(uses[it].node, node) && uses[it].input == 1;
+                let is_beside = |&it: &usize| std::ptr::eq(uses[it].node, node) && uses[it].input + 1 == input;
                 at.checked_sub(1).filter(is_beside).filter(|_| usage.key() == Some("bias"))
             };
             if let Some(weight) = weight {
                 uses[weight].bias.get_or_insert(at);
+                usage.weight = Some(uses[weight].constant);
                 usage.is_row = uses[weight].reads_outputs_first().is_some();
             }
             uses.push(usage);
@@ -199,15 +244,6 @@ fn narrowing(stored: Dtype, to: Dtype) -> Option<Dtype> {
     to.float().is_none_or(|to| to.unit_roundoff() > from.unit_roundoff() || to.largest() < from.largest()).then_some(to)
 }
 
-/// Whether the exporter generated `name`, such as `onnx::MatMul_12`, `/fc/Constant_output_0` or `val_3`. PyTorch never
-/// generates one like `scale1`.
-pub fn is_made_up(name: &str, is_from_torch: bool) -> bool {
-    let name = super::quantized::float_name(name);
-    let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
-    let is_numbered = stem != name && (!is_from_torch || stem.is_empty() || stem.ends_with('_'));
-    name.contains([':', '/']) || !name.contains('.') && is_numbered
-}
-
 fn note<'m>(metadata: &'m Metadata, key_end: &str) -> Option<&'m str> {
     metadata.iter().find(|(key, _)| key.ends_with(key_end)).map(|(_, value)| value.as_str())
 }
@@ -222,7 +258,7 @@ fn module_of(node: &Node) -> Option<String> {
     if let Some((module, _)) = listed(note(&node.metadata, ".name_scopes")).tuple_windows().last() {
         return Some(module.to_owned());
     }
-    let (path, _) = node.name.strip_prefix('/').map(|name| name.rsplit_once('/').unwrap_or_default())?;
+    let (path, _) = before_rewriting(&node.name).strip_prefix('/')?.rsplit_once('/').unwrap_or_default();
     let repeats = |outer, inner| {
         if samemodel_base::names::below(inner, outer).is_some() { Ok(inner) } else { Err((outer, inner)) }
     };
@@ -230,9 +266,14 @@ fn module_of(node: &Node) -> Option<String> {
 }
 
 impl<'m> Constant<'m> {
-    /// The values from which dynamo computed the constant.
+    /// Some or all of the values from which the constant was computed.
     pub fn origins(&self) -> impl Iterator<Item = &'m str> + use<'m> {
-        listed(self.note(".folded_from"))
+        listed(self.note(".folded_from")).chain(self.before_fusion)
+    }
+
+    /// Whether dynamo listed all of them.
+    pub fn lists_origins(&self) -> bool {
+        self.note(".folded_from").is_some()
     }
 
     pub fn is_marked_as_state(&self) -> bool {
@@ -264,11 +305,33 @@ impl InitializerUse<'_> {
         match (self.op(), self.input) {
             ("MatMul" | "Mul", _) | ("Gather", 0) | ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1) => Some("weight"),
             ("Add", _) | ("Gemm" | "Conv" | "ConvTranspose", 2) => Some("bias"),
+            ("BiasGelu" | "FastGelu", 1) => Some("bias"),
+            ("EmbedLayerNormalization", _) => None,
+            (op, 1..) if op.starts_with("Skip") => [None, Some("weight"), Some("bias")].get(self.input - 1).copied()?,
             (_, 1..) if self.normalises() => {
                 ["weight", "bias", "running_mean", "running_var"].get(self.input - 1).copied()
             }
             _ => None,
         }
+    }
+
+    /// Whether it is added to activations.
+    pub fn is_added(&self) -> bool {
+        self.key() == Some("bias") || self.op().starts_with("Skip") && self.input < 2
+    }
+
+    /// Whether only a layer's parameter belongs in this place.
+    pub fn is_parameter(&self) -> bool {
+        self.is_row
+            || self.is_matrix_operand()
+            || self.key().is_some() && !["Add", "Mul", "Gather"].contains(&self.op())
+    }
+
+    pub fn is_matrix_operand(&self) -> bool {
+        let op = &self.node.op;
+        ["MatMul", "Gemm", "Conv", "Quantize", "quantize"].iter().any(|part| op.contains(part))
+            && self.key() != Some("bias")
+            || ["LSTM", "GRU", "RNN"].contains(&&**op) && (1..=3).contains(&self.input)
     }
 
     /// For the right operand of a matrix product: whether it is stored as outputs × inputs.
@@ -281,9 +344,7 @@ impl InitializerUse<'_> {
     pub fn factor(&self) -> (&'static str, f32) {
         let name = if self.input == 2 { "beta" } else { "alpha" };
         match self.node.attribute(name) {
-            Some(Attribute::Float(factor)) if self.node.op.ends_with("Gemm") || self.node.op == "FusedMatMul" => {
-                (name, *factor)
-            }
+            Some(Attribute::Float(factor)) if self.op() == "Gemm" => (name, *factor),
             _ => (name, 1.0),
         }
     }

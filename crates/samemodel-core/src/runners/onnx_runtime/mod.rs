@@ -69,8 +69,8 @@ impl OnnxRuntime {
 fn silence_telemetry() {
     const SWITCH: &str = "ORT_DISABLE_TELEMETRY";
     if std::env::var_os(SWITCH).is_none() {
-        // SAFETY: Rust's own readers of the environment take a lock, and `parity` starts the engine before any work
-        // that calls C. Its documentation tells a program with other threads to set the variable first.
+        // SAFETY: Rust's own readers of the environment take a lock, and no command calls C on another thread while it
+        // starts the engine. The documentation of `parity` tells a program with other threads to set the variable first.
         unsafe { std::env::set_var(SWITCH, "1") };
     }
 }
@@ -96,7 +96,13 @@ impl Runner for OnnxRuntime {
         let empty_folder = tempfile::tempdir().map_err(|error| Fault::io("The temporary folder", &error))?;
         let (mut model, side_files) = (program.read()?, program.read_side_files()?);
         model.extend(further_outputs(wanted.iter().copied().filter(|name| program.output(name).is_none())));
-        let session = self.builder(side_files, empty_folder.path()).and_then(|mut it| it.commit_from_memory(&model));
+        let mut builder = self.builder(side_files, empty_folder.path());
+        for replacement in program.replacements() {
+            let (name, tensor) = replacement?;
+            let value = exchange::to_engine(name, &tensor)?;
+            builder = builder.and_then(|it| Ok(it.with_initializer(name, value)?));
+        }
+        let session = builder.and_then(|mut it| it.commit_from_memory(&model));
         let session = session.map_err(|error| {
             let message = format!("{} cannot load {}: {}", self.label, program.name(), error.message().trim());
             match error.code() {
