@@ -29,11 +29,6 @@ TRAINER = ROOT / "tests/resume/trainer.py"
 EXITS = {"identical": 0, "equivalent": 0, "close": 0, "sound": 0, "different": 1, "broken": 1, "error": 2}
 
 
-def starting_checkpoint(path, _):
-    trainer = runpy.run_path(str(TRAINER))
-    trainer["save"](trainer["START"], path)
-
-
 def receipt(path, binary):
     subprocess.run([binary, "check", "release", "--receipt", path], cwd=path.parent, check=True, capture_output=True)
 
@@ -43,7 +38,7 @@ PAIR = {name: QUICKSTART / name for name in ("checkpoint.pt", "model.safetensors
 RELEASE = {"release": LLAMA / "hf"}
 ONNX = {"checkpoint.pt": FOLDED / "a.pt", "model.onnx": FOLDED / "dynamo.onnx"}
 QUANTIZED = {"my-model/model.safetensors": BLOCKS / "a.safetensors", "model-Q4_K_M.gguf": BLOCKS / "mixed.gguf"}
-RESUME = {"start.pt": starting_checkpoint, "train.py": TRAINER}
+RESUME = {"train.py": TRAINER}
 RELOAD = {
     "final/answers.jsonl": ANSWERS,
     "saved.jsonl": ANSWERS,
@@ -99,6 +94,7 @@ PAGES = {
             "owner/model-GGUF": {"model-Q4_K_M.gguf": BLOCKS / "mixed.gguf", "model-BF16.gguf": LLAMA / "good.gguf"},
         },
     ),
+    "docs/convert.md": Page(2, {"checkpoint-500": CASES / "zero/stage-3/run"}),
     "docs/hub.md": Page(4, {"checkpoint.pt": BOTH / "pytorch_model.bin"}, {"owner/name": ON_THE_HUB}),
     "docs/onnx.md": Page(3, ONNX),
     "docs/parity.md": Page(

@@ -1,7 +1,6 @@
 """Hugging Face's Trainer, stopped and saved at {stop} while its schedule runs to {total}.
 
-    python hugging_face_trainer.py start --stop 2 --total 10
-    samemodel resume --from start/checkpoint-2 --start-step 2 --steps 8 --stop-after 3 --assert global_step=10 -- \
+    samemodel resume --steps 10 --stop-after 5 --assert global_step=10 -- \
         python hugging_face_trainer.py {out} --checkpoint {checkpoint} --stop {stop} --total {total}
 
 Add `--ignore-data-skip` to the training command to see a run that starts its epoch again caught.
@@ -50,7 +49,7 @@ def main() -> None:
             report_to="none",
             use_cpu=True,
         ),
-    ).train(resume_from_checkpoint=arguments.checkpoint)
+    ).train(resume_from_checkpoint=arguments.checkpoint or None)
 
 
 if __name__ == "__main__":

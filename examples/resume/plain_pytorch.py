@@ -1,9 +1,9 @@
 """A PyTorch training run that resumes exactly: AdamW, a scheduler, dropout and a shuffled loader.
 
-    python plain_pytorch.py init start.pt
-    samemodel resume --from start.pt --steps 12 --stop-after 5 --assert step=12 -- \
+    samemodel resume --steps 12 --stop-after 5 --assert step=12 -- \
         python plain_pytorch.py train {checkpoint} {out} --stop {stop} --total {total}
 
+    python plain_pytorch.py init start.pt
     python plain_pytorch.py predict start.pt .
     samemodel reload --model start.pt --expect predictions.json -- python plain_pytorch.py predict {model} {out}
 
@@ -90,7 +90,7 @@ def predict(checkpoint: Path, out: Path, training_mode: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["init", "train", "predict"])
-    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("checkpoint", type=lambda text: Path(text) if text else None)
     parser.add_argument("out", type=Path, nargs="?", default=Path())
     parser.add_argument("--stop", type=int, default=0)
     parser.add_argument("--total", type=int, default=1)

@@ -1,7 +1,6 @@
 """Lightning, stopped and saved at {stop} while its schedule runs to {total}.
 
-    python pytorch_lightning_trainer.py start --stop 4 --total 12
-    samemodel resume --from start/last.ckpt --start-step 4 --steps 8 --stop-after 4 -- \
+    samemodel resume --steps 8 --stop-after 4 -- \
         python pytorch_lightning_trainer.py {out} --checkpoint {checkpoint} --stop {stop} --total {total}
 
 That is `different`: Lightning saves no random state, so dropout takes another course after the break. With
@@ -59,7 +58,7 @@ def main() -> None:
     save = ModelCheckpoint(arguments.out, "last", every_n_train_steps=arguments.stop)
     callbacks: list[lightning.Callback] = [save, RandomState()] if arguments.save_rng else [save]
     trainer = lightning.Trainer(max_steps=arguments.stop, callbacks=callbacks, accelerator="cpu", logger=False)
-    trainer.fit(Classifier(arguments.total), loader, ckpt_path=arguments.checkpoint)
+    trainer.fit(Classifier(arguments.total), loader, ckpt_path=arguments.checkpoint or None)
 
 
 if __name__ == "__main__":

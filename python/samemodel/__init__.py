@@ -7,7 +7,7 @@ PyTorch and NumPy are imported only by the calls that need them.
 """
 
 from . import _native
-from ._commands import assert_same, check, compare, inspect, merge, pr, reload, resume, verify
+from ._commands import assert_same, check, compare, convert, inspect, merge, pr, reload, resume, verify
 from ._export import export_onnx
 from ._parity import parity, record
 from ._report import Counts, Entry, Error, Finding, Report, Scope
@@ -23,6 +23,7 @@ __all__ = [
     "assert_same",
     "check",
     "compare",
+    "convert",
     "export_onnx",
     "inspect",
     "merge",

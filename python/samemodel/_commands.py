@@ -8,6 +8,7 @@ from ._live import Model
 from ._options import (
     CheckOptions,
     CompareOptions,
+    ConvertOptions,
     InspectOptions,
     Location,
     MergeOptions,
@@ -68,6 +69,16 @@ def assert_same(
     return report
 
 
+def convert(source: Location, out: Location, **options: Unpack[ConvertOptions]) -> Report:
+    """Write `source` as safetensors. `out` appears only once it has been read back and has passed.
+
+    `out` is one file if it ends in `.safetensors`, and otherwise a folder. `options` are the flags of
+    `samemodel convert`.
+    """
+    paths = _options.location("source", source), _options.location("out", out)
+    return concluded(run("convert", flags("convert", ConvertOptions, options), *paths))
+
+
 def merge(*parts: Location, **options: Unpack[MergeOptions]) -> Report:
     """What is the verdict of a comparison that ran in parts? Give the file that holds each part's JSON report."""
     files = [_options.location("Each part", part) for part in parts]
@@ -107,14 +118,20 @@ def reload(model: Location, expect: Location, command: Sequence[Location], **opt
 
 
 def resume(
-    from_: Location, command: Sequence[Location], *, steps: int, stop_after: int, **options: Unpack[ResumeOptions]
+    from_: Location | None,
+    command: Sequence[Location],
+    *,
+    steps: int,
+    stop_after: int,
+    **options: Unpack[ResumeOptions],
 ) -> Report:
     """Does interrupted training end where uninterrupted training does?
 
-    `command` trains from the checkpoint `from_`, and holds placeholders such as `{checkpoint}`, `{steps}` and `{out}`.
-    `options` are the flags of `samemodel resume`, with `assert_` for `--assert`.
+    `command` trains from the checkpoint `from_`, or from nothing if that is None. It holds placeholders such as
+    `{checkpoint}`, `{steps}` and `{out}`. `options` are the flags of `samemodel resume`, with `assert_` for
+    `--assert`.
     """
-    words = [f"--from={_options.location('from_', from_)}", *flags("resume", ResumeOptions, options)]
+    words = _options.flag("from_", from_, Location) + flags("resume", ResumeOptions, options)
     words += _options.flag("steps", steps, int) + _options.flag("stop_after", stop_after, int)
     return concluded(run("resume", words, *_options.command(command)))
 

@@ -56,6 +56,13 @@ class CompareOptions(PrOptions, Pairing, total=False):
     ignore_setting: Patterns | None
 
 
+class ConvertOptions(Pairing, Output, Receipt, total=False):
+    dtype: Literal["bf16", "f16", "f32"] | None
+    max_shard_size: str | None
+    adapter: Location | None
+    strict: bool
+
+
 class MergeOptions(Gate, total=False):
     write_rules: Location | None
 

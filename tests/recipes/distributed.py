@@ -408,19 +408,3 @@ def tied_models():
         save(state | {key: nudged(state[key])}, f"{name}-untied", 1)
         yield step(f"compare {name} {name}-export", 0, PASSES, entries={key: equivalent("tie")})
         yield step(f"compare {name}-untied {name}-export", 1, "different", entries={key: MISSING})
-
-
-@case
-def deepspeed_zero():
-    """The files are named as DeepSpeed names them. Weights that were consolidated beside them are read as ever."""
-    state = {"weight": torch.randn(2, 2)}
-    save_st(state)
-    for stage, model in (("two", "mp_rank_00_model_states.pt"), ("three", "zero_pp_rank_0_mp_rank_00_model_states.pt")):
-        torch.save({"module": state}, with_folder(f"{stage}/global_step5/{model}"))
-        torch.save({"optimizer_state_dict": {}}, f"{stage}/global_step5/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
-        Path(stage, "latest").write_text("global_step5")
-    shutil.copytree("three", "consolidated")
-    save_st(state, "consolidated/model.safetensors")
-    for line in ("compare two b.safetensors", "check three", "inspect two/global_step5"):
-        yield step(line, 2, "error", says=[r"DeepSpeed ZeRO.*python zero_to_fp32\.py \. "])
-    yield identical(1, "compare consolidated b.safetensors")

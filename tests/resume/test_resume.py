@@ -17,9 +17,9 @@ class Resume:
         self.binary, self.folder = binary, folder
         trainer.save(trainer.START, folder / "start")
 
-    def line(self, faults="", flags="", count="{steps}", steps="3 --stop-after 1", out="{out}"):
+    def line(self, faults="", flags="", count="{steps}", steps="3 --stop-after 1", out="{out}", start="--from start"):
         command = [sys.executable, trainer.__file__, "{checkpoint}", count, out, *faults.split()]
-        options = f"--from start --work-dir work --steps {steps} {flags}".split()
+        options = f"{start} --work-dir work --steps {steps} {flags}".split()
         return [self.binary, "resume", *options, "--", *command]
 
     def __call__(self, faults="", flags="", **more):
@@ -62,6 +62,20 @@ def test_lost_state_is_named_apart_from_the_drift(resume, form, lost, named):
     assert "parameters" in said(report, "drifted")
     [kept] = resume.kept()
     assert str(kept) in said(report, "work-folder")
+
+
+@pytest.mark.parametrize("start", ["", "--from start"])
+def test_a_fault_of_loading_that_every_load_repeats_is_caught(resume, start):
+    assert resume(start=start)["verdict"] == "identical"
+    report = resume("misloads", start=start)
+    assert report["verdict"] == "different"
+    assert "lr" in said(report, "not-restored")
+
+
+def test_from_nothing_a_trainer_that_never_resumes_does_not_pass(resume):
+    steps = {"count": "{stop}", "steps": "203 --stop-after 201", "start": ""}
+    assert resume("absolute", **steps)["verdict"] == "identical"
+    assert said(resume("absolute from-scratch", **steps), "checkpoint-unused")
 
 
 def test_a_lost_average_is_a_cause_although_it_is_a_weight(resume):

@@ -15,9 +15,10 @@ TRAINER_ARGUMENTS = "{out} --checkpoint {checkpoint} --stop {stop} --total {tota
 
 
 class Example:
-    def __init__(self, binary, folder, script, setup):
+    def __init__(self, binary, folder, script, setup=None):
         self.binary, self.folder, self.script = binary, folder, [sys.executable, EXAMPLES / script]
-        self.run(setup)
+        if setup:
+            self.run(setup)
 
     def run(self, arguments):
         subprocess.run([*self.script, *arguments.split()], cwd=self.folder, env=QUIET, check=True)
@@ -48,7 +49,7 @@ def pytorch(binary, tmp_path_factory):
 )
 def test_pytorch_resumes_and_each_dropped_state_is_named(pytorch, dropped, named):
     verdict, said = pytorch.judge(
-        "resume --from start.pt --steps 12 --stop-after 5 --assert step=12",
+        "resume --steps 12 --stop-after 5 --assert step=12",
         "train {checkpoint} {out} --stop {stop} --total {total}" + (f" --drop {dropped}" if dropped else ""),
     )
     assert verdict == ("different" if dropped else "identical")
@@ -73,8 +74,8 @@ def test_a_healthy_trainer_passes_and_one_that_skips_no_data_does_not(binary, tm
 
 
 def test_stock_lightning_diverges_for_want_of_its_random_state(binary, tmp_path):
-    example = Example(binary, tmp_path, "pytorch_lightning_trainer.py", "start --stop 4 --total 12 --save-rng")
-    flags = "resume --from start/last.ckpt --start-step 4 --steps 8 --stop-after 4"
+    example = Example(binary, tmp_path, "pytorch_lightning_trainer.py")
+    flags = "resume --steps 8 --stop-after 4"
     verdict, said = example.judge(flags, TRAINER_ARGUMENTS)
     assert verdict == "different"
     assert "random state, which Lightning does not save" in said["not-restored"]

@@ -15,6 +15,7 @@ START = {
     "weight": [0.5, -1.0, 2.0, 0.25],
     "ema": [0.0] * 4,
     "momentum": [0.1, 0.2, 0.3, 0.4],
+    "lr": 0.1,
     "step": 200,
     "cursor": 5,
     "rng": random.Random(0).getstate(),
@@ -90,7 +91,7 @@ def misbehave(source, out, faults):
 
 def train(source, steps, out, faults):
     misbehave(source, out, faults)
-    is_from_scratch = "from-scratch" in faults or ("may-start-afresh" in faults and not any(source.iterdir()))
+    is_from_scratch = not source or "from-scratch" in faults or ("may-start-afresh" in faults and not any(source.iterdir()))
     state = dict(START) if is_from_scratch else load(source)
     if "may-start-afresh" in faults and is_from_scratch:
         state["step"] = 0
@@ -101,6 +102,8 @@ def train(source, steps, out, faults):
     if "absolute" in faults:
         steps -= state["step"]
     state |= {name: START[name] for name in START if f"drops-{name}" in faults}
+    if source and "misloads" in faults:
+        state["lr"] = 0.05
     version, words, spare = state["rng"]
     random.setstate((version, tuple(words), spare))
 
@@ -108,7 +111,7 @@ def train(source, steps, out, faults):
         noise = random.random() + (random.SystemRandom().random() if "noisy" in faults else 0)
         gradient = [w - state["cursor"] * (i + 1) % 7 + noise for i, w in enumerate(state["weight"])]
         state["momentum"] = [0.9 * m + g for m, g in zip(state["momentum"], gradient, strict=True)]
-        rate = float("nan") if "diverges" in faults else 0.1
+        rate = float("nan") if "diverges" in faults else state["lr"]
         state["weight"] = [w - rate * m for w, m in zip(state["weight"], state["momentum"], strict=True)]
         state["ema"] = [0.5 * e + 0.5 * w for e, w in zip(state["ema"], state["weight"], strict=True)]
         state |= {"cursor": state["cursor"] + 1, "step": state["step"] + 1, "rng": random.getstate()}
@@ -137,4 +140,4 @@ def train(source, steps, out, faults):
 
 if __name__ == "__main__":
     print("a line on standard output")
-    train(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])
+    train(sys.argv[1] and Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])

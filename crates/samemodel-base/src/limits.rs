@@ -31,9 +31,12 @@ impl Limit {
 
 pub const HEADER_BYTES: Limit = Limit::new(100_000_000, "header bytes");
 pub const DOCUMENT_BYTES: Limit = Limit::new(256 * MIB, "bytes in a JSON or text file");
+pub const JSON_VALUES: Limit = Limit::new(8_000_000, "values in a JSON file");
 pub const PREDICTION_BYTES: Limit = Limit::new(2048 * MIB, "bytes in a text file of predictions");
 pub const UNPACKED_ELEMENTS: Limit = Limit::new(16_000_000, "elements in tensors that are compared with text");
 pub const PICKLE_OPCODES: Limit = Limit::new(40_000_000, "pickle opcodes");
+pub const TABLE_OPCODES: Limit = Limit::new(1_000_000_000, "pickle opcodes in a table of chunks");
+pub const PICKLE_OBJECTS: Limit = Limit::new(10_000_000, "pickled objects");
 pub const PICKLE_TEXT_BYTES: Limit = Limit::new(256 * MIB, "bytes of text in a pickle");
 pub const NESTING: Limit = Limit::new(100, "levels of nesting");
 pub const ENTRIES: Limit = Limit::new(2_000_000, "entries");
@@ -42,6 +45,7 @@ pub const FOLDER_DEPTH: Limit = Limit::new(16, "levels of subfolders");
 pub const GRAPH_BYTES: Limit = Limit::new(512 * MIB, "bytes of graph, not counting weights");
 pub const METADATA_VALUES: Limit = Limit::new(4_000_000, "items in metadata arrays");
 pub const CHUNK_TABLE_BYTES: Limit = Limit::new(1024 * MIB, "bytes of names and shapes in a table of chunks");
+pub const RANKS: Limit = Limit::new(100_000, "ranks");
 pub const SHARDED_AXES: Limit = Limit::new(6, "axes along which one tensor is sharded");
 pub const RANK: Limit = Limit::new(64, "dimensions");
 pub const ONNX_FILE_BYTES: Limit = Limit::new(2048 * MIB, "bytes in an ONNX file that is run");

@@ -1,9 +1,14 @@
 //! Entry points for the targets in fuzz/. Each must return, whatever its input.
 
-use samemodel_base::bytes::{Cursor, Memory};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use samemodel_base::bytes::{Bytes, Cursor, Folder, Listed, Memory, Store};
+use samemodel_base::fault::{Fault, Result};
 use samemodel_base::progress::Progress;
 use samemodel_formats as formats;
-use samemodel_formats::distributed;
+use samemodel_formats::{FolderFormat, distributed};
 use samemodel_tensor::measure::{Meter, Survey, Tolerance};
 use samemodel_tensor::model::Model;
 
@@ -26,8 +31,51 @@ pub fn distributed(data: Vec<u8>) {
     let rank = Memory::blob("rank", data.get(8 << 10..).unwrap_or_default().to_vec());
     let Ok(table) = distributed::read_metadata(&Memory::blob("fuzz", data)) else { return };
     let files = table.files().map(|name| (name, rank.clone())).collect();
-    if let Ok(parsed) = distributed::join("fuzz", std::slice::from_ref(&table), files, |_| false) {
+    if let Ok(parsed) = distributed::join("fuzz", vec![table], files, |_| false) {
         read_tensors(&parsed.model);
+    }
+}
+
+/// Reads `data` as a folder, in which each file starts with a line `=== PATH`: as a checkpoint, or else file by file.
+pub fn folder(data: Vec<u8>) {
+    let starts = (0..data.len()).filter(|&at| data[at..].starts_with(b"\n=== ")).chain([data.len()]);
+    let file = |(start, end): (usize, usize)| {
+        let mut parts = data.get(start + 5..end)?.splitn(2, |&byte| byte == b'\n');
+        let path = String::from_utf8_lossy(parts.next()?).into_owned();
+        Some((path.clone(), Memory::blob(&path, parts.next()?.to_vec())))
+    };
+    let files = Arc::new(Files(starts.tuple_windows().filter_map(file).collect()));
+    let folder = Folder::root(files.clone());
+    let listing =
+        folder.list().unwrap_or_default().into_iter().map(|it| if it.is_folder { it.name + "/" } else { it.name });
+    let parsed =
+        match listing.filter_map(|name| Some((FolderFormat::of(&name)?, name))).min_by_key(|((_, role), _)| *role) {
+            Some(((format, _), name)) => vec![(format.read)(&folder, &[name], |_| false)],
+            None => files.0.values().map(formats::read).collect(),
+        };
+    parsed.iter().flatten().for_each(|parsed| read_tensors(&parsed.model));
+}
+
+struct Files(BTreeMap<String, Bytes>);
+
+impl Store for Files {
+    fn list(&self, path: &str) -> Result<Vec<Listed>> {
+        let below = self.0.keys().filter_map(|file| {
+            if path.is_empty() { Some(&**file) } else { file.strip_prefix(path)?.strip_prefix('/') }
+        });
+        let listed = |rest: &str| Listed {
+            name: rest.split('/').next().unwrap_or_default().to_owned(),
+            is_folder: rest.contains('/'),
+        };
+        Ok(below.map(listed).dedup().collect())
+    }
+
+    fn open(&self, path: &str) -> Result<Bytes> {
+        self.0.get(path).cloned().ok_or_else(|| Fault::io(path, &std::io::ErrorKind::NotFound.into()))
+    }
+
+    fn describe(&self, path: &str) -> String {
+        path.to_owned()
     }
 }
 

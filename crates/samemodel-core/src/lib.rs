@@ -36,10 +36,10 @@ mod training;
 
 #[doc(hidden)]
 pub use commands::{Artifact, export};
-pub use commands::{check, compare, inspect, merge, parity, pr, reload, resume, verify};
+pub use commands::{check, compare, convert, inspect, merge, parity, pr, reload, resume, verify};
 pub use options::{
-    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions, Requirement,
-    ResumeOptions, VerifyOptions,
+    CheckOptions, CompareOptions, ConvertOptions, Float, InspectOptions, MergeOptions, ParityOptions, ReloadOptions,
+    Requirement, ResumeOptions, VerifyOptions,
 };
 pub use render::TextOptions;
 pub use report::{

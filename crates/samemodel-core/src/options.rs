@@ -109,6 +109,64 @@ pub struct CompareOptions {
     pub live: LiveModels,
 }
 
+/// A dtype that [`convert`](crate::convert) can cast to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Float {
+    /// bfloat16
+    #[value(alias = "bfloat16")]
+    Bf16,
+    /// float16
+    #[value(aliases = ["fp16", "float16"])]
+    F16,
+    /// float32
+    #[value(aliases = ["fp32", "float32"])]
+    F32,
+}
+
+/// The options of [`convert`](crate::convert). The default changes no value.
+#[derive(Clone, Debug, SmartDefault, Args)]
+#[command(about = None, long_about = None)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// Cast floats to this dtype, rounding to nearest even
+    #[arg(long)]
+    pub dtype: Option<Float>,
+    /// The most bytes of tensors in one file of a folder, such as 5GB or 500MiB
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "50GB")]
+    #[default(50_000_000_000)]
+    pub max_shard_size: u64,
+    /// Merge this LoRA adapter into the source first
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// TOML rules, or a JSON table of source name to export name
+    #[arg(long, value_name = "FILE")]
+    pub rules: Option<PathBuf>,
+    /// Use only this part of a nested source
+    #[arg(long, value_name = "PATH")]
+    pub source_key: Option<String>,
+    /// Read model.NAME.safetensors and the like, or the GGUF model with NAME in its path
+    #[arg(long, value_name = "NAME")]
+    pub variant: Option<String>,
+    /// Do not pass with a warning
+    #[arg(long, help_heading = "For CI")]
+    pub strict: bool,
+    /// Also save a receipt, which `verify` can check later
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub receipt: Option<PathBuf>,
+    /// Use the user's Hugging Face token, if there is one, and the cache that it may have filled. On by default.
+    #[arg(skip = true)]
+    #[default(true)]
+    pub use_token: bool,
+    /// Watches or cancels the job.
+    #[arg(skip)]
+    pub progress: Progress,
+    #[doc(hidden)]
+    #[arg(skip)]
+    pub live: LiveModels,
+}
+
 /// The options of [`check`](crate::check).
 #[derive(Clone, Debug, Default, Args, Serialize)]
 #[command(about = None, long_about = None)]
@@ -377,6 +435,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 fn bound(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0).ok_or("give a number above 0")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [("", 1.0), ("B", 1.0), ("KB", 1e3), ("MB", 1e6), ("GB", 1e9), ("TB", 1e12)];
+    let binary = [("KiB", 1), ("MiB", 2), ("GiB", 3), ("TiB", 4)].map(|(unit, power)| (unit, 1024f64.powi(power)));
+    let unit = units.into_iter().chain(binary).find(|(known, _)| known.eq_ignore_ascii_case(unit));
+    let bytes = number.trim().parse::<f64>().ok().zip(unit).map(|(number, (_, unit))| (number * unit) as u64);
+    bytes.filter(|&bytes| bytes > 0).ok_or("give a size above 0, such as 5GB or 500MiB")
 }
 
 fn part(text: &str) -> Result<(u32, u32), &'static str> {

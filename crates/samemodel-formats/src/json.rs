@@ -3,6 +3,7 @@
 use jiter::JsonValue;
 use samemodel_base::bytes::Blob;
 use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::limits;
 use serde_json::Value;
 
 pub fn read(blob: &dyn Blob) -> Result<Value> {
@@ -11,6 +12,11 @@ pub fn read(blob: &dyn Blob) -> Result<Value> {
 
 /// `NaN`, `Infinity` and integers past 64 bits have no `Value` of their own, and become strings.
 pub fn parse(file: &str, text: &str) -> Result<Value> {
+    // A value takes far more memory than text, and every one but the outermost follows one of these.
+    if text.len() as u64 > limits::JSON_VALUES.most {
+        limits::JSON_VALUES
+            .check(file, text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() as u64)?;
+    }
     match JsonValue::parse(text.as_bytes(), true) {
         Ok(value) => Ok(convert(&value)),
         Err(error) => {

@@ -3,20 +3,31 @@
 #![expect(missing_docs, reason = "only the crates of this workspace use it")]
 
 pub mod distributed;
+mod fields;
+mod flax;
+pub mod foreign;
 pub mod gguf;
+mod hdf5;
 pub mod json;
 pub mod json_state;
+mod keras;
+mod model_parallel;
+mod nemo;
 mod npy;
 pub mod onnx;
+mod orbax;
 pub mod pickle;
 mod pt2;
 pub mod receipt;
 mod registry;
 pub mod safetensors;
 pub mod sentencepiece;
+mod settings;
 mod shards;
 mod sniff;
 pub mod torch;
+mod tree;
+mod zero;
 mod zip;
 
 use foldhash::{HashSet, HashSetExt};
@@ -25,6 +36,7 @@ use samemodel_base::fault::{Code, Result};
 use samemodel_base::limits;
 use samemodel_tensor::model::{Model, Tensor, Value};
 
+pub use model_parallel::megatron;
 pub use onnx::whole_byte_dtype as onnx_dtype;
 use registry::{ArchiveFormat, Format};
 pub use registry::{Family, FolderFormat, MayVary, Role};
@@ -68,7 +80,7 @@ pub fn read(file: &Bytes) -> Result<Parsed> {
 /// As `read`, for a file that may name side files in its `folder`.
 pub fn read_in(file: &Bytes, folder: Option<&Folder>) -> Result<Parsed> {
     let signature = sniff(file)?;
-    let format = Format::all().find(|format| format.signature == signature);
+    let format = Format::possible_for(file.name()).find(|format| format.signature == signature);
     let parsed = (format.ok_or_else(|| signature.refusal(file.name()))?.read)(file, folder)?;
     parsed.finished(file.name(), file.len())
 }

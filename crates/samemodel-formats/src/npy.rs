@@ -19,7 +19,7 @@ pub(crate) const ARCHIVE: ArchiveFormat =
 
 #[derive(Clone, Copy)]
 pub struct ElementType {
-    dtype: Dtype,
+    pub dtype: Dtype,
     big_endian: bool,
 }
 
@@ -45,6 +45,11 @@ impl ElementType {
             _ => return None,
         };
         Some(Self { dtype, big_endian: descriptor.starts_with('>') })
+    }
+
+    /// From a name such as `float32`, which NumPy, JAX and PyTorch spell alike.
+    pub fn named(name: &str) -> Option<Self> {
+        crate::torch::dtype_named(&format!("torch.{name}")).map(|dtype| Self { dtype, big_endian: false })
     }
 
     pub fn array(self, name: &str, shape: Dims, is_fortran: bool, bytes: Bytes, offset: u64) -> Result<Tensor> {

@@ -4,8 +4,11 @@ use samemodel_base::bytes::{Bytes, Folder};
 use samemodel_base::fault::Result;
 use samemodel_tensor::model::Item;
 
+use crate::model_parallel::{megatron, meta};
 use crate::zip::Archive;
-use crate::{Parsed, Signature, distributed, gguf, npy, onnx, pt2, safetensors, torch, zip};
+use crate::{
+    Parsed, Signature, distributed, flax, gguf, keras, nemo, npy, onnx, orbax, pt2, safetensors, torch, zero, zip,
+};
 
 /// Tried in this order. safetensors is first, because the length of its header can begin like any other signature.
 const REGISTRY: &[Row] = &[
@@ -14,16 +17,26 @@ const REGISTRY: &[Row] = &[
     Row::Archive(pt2::FORMAT, Family::Torch, &["pt2"]),
     Row::Archive(torch::ARCHIVE, Family::Torch, &["bin", "pt", "pth", "ckpt"]),
     Row::Archive(npy::ARCHIVE, Family::Numpy, &["npz"]),
+    Row::Archive(keras::ARCHIVE, Family::Other, &["keras"]),
+    Row::File(keras::HDF5, Family::Other, &["h5", "hdf5"]),
+    Row::NamedFile(nemo::FORMAT, Family::Other, &["nemo"]),
     Row::File(npy::FORMAT, Family::Numpy, &["npy"]),
     Row::File(torch::PICKLE, Family::Torch, &["pkl"]),
     Row::File(gguf::FORMAT, Family::Gguf, &["gguf"]),
     Row::File(onnx::FORMAT, Family::Onnx, &["onnx"]),
+    Row::File(flax::FORMAT, Family::Other, &["msgpack"]),
     Row::Folder(distributed::FORMAT),
+    Row::Folder(zero::FORMAT),
+    Row::Folder(megatron::FORMAT),
+    Row::Folder(meta::FORMAT),
+    Row::Folder(orbax::FORMAT),
 ];
 
 /// A format with the extensions by which a folder's files are taken for weights, and their family.
 enum Row {
     File(Format, Family, &'static [&'static str]),
+    /// Its first bytes are those of any archive, so it must have the extension too.
+    NamedFile(Format, Family, &'static [&'static str]),
     Archive(ArchiveFormat, Family, &'static [&'static str]),
     Folder(FolderFormat),
 }
@@ -36,6 +49,8 @@ pub enum Family {
     Safetensors,
     Torch,
     Numpy,
+    /// Of a framework whose files no PyTorch loader reads.
+    Other,
     /// Read only from a folder that holds nothing else.
     Onnx,
     /// Read only from a folder that holds nothing else.
@@ -45,7 +60,9 @@ pub enum Family {
 impl Family {
     pub fn of_extension(extension: &str) -> Option<Self> {
         REGISTRY.iter().find_map(|row| match row {
-            Row::File(_, family, extensions) | Row::Archive(_, family, extensions) => {
+            Row::File(_, family, extensions)
+            | Row::NamedFile(_, family, extensions)
+            | Row::Archive(_, family, extensions) => {
                 extensions.iter().any(|known| known.eq_ignore_ascii_case(extension)).then_some(*family)
             }
             Row::Folder(_) => None,
@@ -63,8 +80,14 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    pub fn all() -> impl Iterator<Item = &'static Self> {
-        REGISTRY.iter().filter_map(|row| if let Row::File(format, ..) = row { Some(format) } else { None })
+    /// Those that the file at `path` may have.
+    pub fn possible_for(path: &str) -> impl Iterator<Item = &'static Self> {
+        let extension = path.rsplit('.').next().unwrap_or_default();
+        REGISTRY.iter().filter_map(move |row| match row {
+            Row::File(format, ..) => Some(format),
+            Row::NamedFile(format, _, extensions) => extensions.contains(&extension).then_some(format),
+            Row::Archive(..) | Row::Folder(_) => None,
+        })
     }
 }
 
@@ -97,18 +120,22 @@ pub type MayVary = fn(&Item) -> bool;
 /// A checkpoint of many files.
 pub struct FolderFormat {
     pub name: &'static str,
-    /// From a file's name.
+    /// From the name of a file, or that of a subfolder with a slash after it.
     pub(crate) role: fn(&str) -> Option<Role>,
     /// Whether an entry that stands alone in its folder is of this format, since other programs use such names too.
     pub is_entry: fn(&Bytes, &Folder) -> Result<bool>,
     /// Takes the names that have a role, with any entry first. The result's side files are all that were read.
     pub read: fn(&Folder, &[String], MayVary) -> Result<Parsed>,
+    /// Its subfolders are its own files, or other steps of the run.
+    pub owns_subfolders: bool,
+    /// Reading it gives the optimizer's state too. Otherwise `--all-files` reads each rank's file by itself.
+    pub holds_all_state: bool,
 }
 
 impl FolderFormat {
     /// The format that the file at `path` is part of, going by its name.
     pub fn of(path: &str) -> Option<(&'static Self, Role)> {
-        let name = path.rsplit(['/', '\\']).next()?;
+        let name = &path[path.trim_end_matches('/').rfind(['/', '\\']).map_or(0, |slash| slash + 1)..];
         REGISTRY.iter().find_map(|row| if let Row::Folder(it) = row { Some((it, (it.role)(name)?)) } else { None })
     }
 }

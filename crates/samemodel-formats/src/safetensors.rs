@@ -15,6 +15,7 @@ use samemodel_base::limits;
 use samemodel_tensor::model::{DeclaredTie, Dims, Dtype, Item, Model, Tensor, Value, checked_product};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::json;
 
 pub(crate) const FORMAT: Format = Format {
     signature: Signature::Safetensors,
@@ -31,6 +32,29 @@ const SETTINGS: [&str; 7] = [
     "modelspec.predict_key",
     "_quantization_metadata",
     "config",
+];
+
+/// Those of whole bytes.
+const DTYPES: [(&str, Dtype); 19] = [
+    ("BOOL", Dtype::Bool),
+    ("U8", Dtype::U8),
+    ("U16", Dtype::U16),
+    ("U32", Dtype::U32),
+    ("U64", Dtype::U64),
+    ("I8", Dtype::I8),
+    ("I16", Dtype::I16),
+    ("I32", Dtype::I32),
+    ("I64", Dtype::I64),
+    ("F16", Dtype::F16),
+    ("BF16", Dtype::Bf16),
+    ("F32", Dtype::F32),
+    ("F64", Dtype::F64),
+    ("C64", Dtype::C64),
+    ("F8_E4M3", Dtype::F8E4m3),
+    ("F8_E4M3FNUZ", Dtype::F8E4m3Uz),
+    ("F8_E5M2", Dtype::F8E5m2),
+    ("F8_E5M2FNUZ", Dtype::F8E5m2Uz),
+    ("F8_E8M0", Dtype::F8E8m0),
 ];
 
 #[derive(Deserialize)]
@@ -152,30 +176,25 @@ fn tensor(file: &Bytes, data_start: u64, name: &str, described: Described) -> Re
 
 /// The dtype and its bits per stated element.
 fn dtype(spelling: &str) -> Option<(Dtype, u64)> {
-    let dtype = match spelling {
-        "F4" => return Some((Dtype::F4Pairs, 4)),
-        "F6_E2M3" => return Some((Dtype::F6E2m3Bytes, 6)),
-        "F6_E3M2" => return Some((Dtype::F6E3m2Bytes, 6)),
-        "BOOL" => Dtype::Bool,
-        "U8" => Dtype::U8,
-        "U16" => Dtype::U16,
-        "U32" => Dtype::U32,
-        "U64" => Dtype::U64,
-        "I8" => Dtype::I8,
-        "I16" => Dtype::I16,
-        "I32" => Dtype::I32,
-        "I64" => Dtype::I64,
-        "F16" => Dtype::F16,
-        "BF16" => Dtype::Bf16,
-        "F32" => Dtype::F32,
-        "F64" => Dtype::F64,
-        "C64" => Dtype::C64,
-        "F8_E4M3" => Dtype::F8E4m3,
-        "F8_E4M3FNUZ" => Dtype::F8E4m3Uz,
-        "F8_E5M2" => Dtype::F8E5m2,
-        "F8_E5M2FNUZ" => Dtype::F8E5m2Uz,
-        "F8_E8M0" => Dtype::F8E8m0,
-        _ => return None,
-    };
-    Some((dtype, 8 * dtype.width() as u64))
+    match spelling {
+        "F4" => Some((Dtype::F4Pairs, 4)),
+        "F6_E2M3" => Some((Dtype::F6E2m3Bytes, 6)),
+        "F6_E3M2" => Some((Dtype::F6E3m2Bytes, 6)),
+        _ => DTYPES.iter().find(|(known, _)| *known == spelling).map(|&(_, it)| (it, 8 * it.width() as u64)),
+    }
+}
+
+/// What comes before the bytes of `tensors`, if those follow in this order.
+pub fn header(tensors: &[(&str, Tensor)], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+    let (mut header, mut end) = (json!({"__metadata__": metadata}), 0);
+    for (name, tensor) in tensors {
+        let refusal = || Fault::unsupported(name, format_args!("its dtype, {}, cannot be written.", tensor.dtype));
+        let (dtype, _) = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype).ok_or_else(refusal)?;
+        let start = end;
+        end += tensor.byte_len();
+        header[*name] = json!({"dtype": dtype, "shape": tensor.shape(), "data_offsets": [start, end]});
+    }
+    let mut text = header.to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }

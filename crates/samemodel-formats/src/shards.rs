@@ -2,9 +2,10 @@
 
 use itertools::Itertools;
 use rayon::prelude::*;
-use samemodel_base::bytes::{Bytes, Folder};
+use samemodel_base::bytes::{Bytes, Cursor, Folder};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::names;
+use samemodel_tensor::model::{Item, Model, Number, Tensor, Value};
 
 use crate::Parsed;
 
@@ -32,6 +33,42 @@ pub(crate) fn lost_rank(folder: &Folder, files: &[impl AsRef<str>]) -> Fault {
     let (folder, files) = (folder.name(), names::first_few(files));
     let advice = "Copy the files of every rank into it; each node may have saved to its own disk";
     Fault::broken(Code::LostShard, format!("{folder} has lost a rank: it lacks {files}. {advice}."))
+}
+
+pub(crate) fn contradiction(folder: &str, detail: impl std::fmt::Display) -> Fault {
+    let advice = "Its files may come from different saves: copy or save the checkpoint again";
+    Fault::broken(Code::Chunks, format!("{folder} contradicts itself: {detail}. {advice}."))
+}
+
+pub(crate) fn training_state_unread(folder: &Folder) -> (Code, String) {
+    let message = format!("Not read in {}: the training state. `compare --all-files` reads it.", folder.name());
+    (Code::SkippedFile, message)
+}
+
+/// A whole number that is not negative. A flag is 0 or 1.
+pub(crate) fn count_of(item: &Item) -> Option<u64> {
+    match &item.value {
+        Value::Plain(plain) if let Some(Number::Integer(count)) = plain.number() => count.try_into().ok(),
+        _ => None,
+    }
+}
+
+pub(crate) fn count_at(model: &Model, name: &str) -> Option<u64> {
+    count_of(model.items.iter().find(|item| item.name == name)?)
+}
+
+/// The bytes that a tensor views, if they carry a checksum.
+pub(crate) fn record(tensor: &Tensor) -> Option<Bytes> {
+    tensor.storage().filter(|record| record.checksum().is_some()).cloned()
+}
+
+/// The CRC-32 of a blob that is read outside the `Meter`.
+pub(crate) fn checksum(file: &Bytes) -> Result<u32> {
+    let (mut input, mut hasher) = (Cursor::new(file.clone()), crc32fast::Hasher::new());
+    while input.position() < file.len() {
+        hasher.update(input.take((file.len() - input.position()).min(64 << 10) as usize)?);
+    }
+    Ok(hasher.finalize())
 }
 
 impl Parsed {

@@ -4,7 +4,7 @@ use samemodel_base::bytes::Bytes;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 
-use crate::Format;
+use crate::{Format, foreign};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signature {
@@ -14,6 +14,8 @@ pub enum Signature {
     Npy,
     Onnx,
     Gguf,
+    /// A model format that no caller needs to tell from the others.
+    Other(&'static str),
     Json,
     Empty,
     LfsPointer,
@@ -25,14 +27,19 @@ pub enum Signature {
 
 pub fn sniff(file: &Bytes) -> Result<Signature> {
     let head = file.read_vec(0, file.len().min(512), limits::HEADER_BYTES)?;
-    if let Some(format) = Format::all().find(|format| (format.recognises)(&head)) {
-        return Ok(format.signature);
+    let format = Format::possible_for(file.name()).find(|format| (format.recognises)(&head));
+    // The signatures of the others are a few bytes, which bare values or another protobuf may begin with.
+    let is_sure = |format: &&Format| matches!(format.signature, Signature::Safetensors | Signature::Zip);
+    match (format, foreign::by_name(file.name()).filter(|_| format.filter(is_sure).is_none())) {
+        (_, Some(advice)) => return Ok(Signature::Foreign(advice)),
+        (Some(format), None) => return Ok(format.signature),
+        (None, None) => {}
     }
     let text = encoding_rs::UTF_8.decode(&head).0.trim_start().to_ascii_lowercase();
     let header = head.get(8..).unwrap_or_default();
     Ok(match &head[..] {
         [] => Signature::Empty,
-        [0x89, b'H', b'D', b'F', ..] => Signature::Foreign("an HDF5 file. Save the weights as safetensors or .npz"),
+        _ if let Some(advice) = foreign::by_content(file.name(), &head, &text) => Signature::Foreign(advice),
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => Signature::Foreign("a compressed file. Unpack it first"),
         _ if head.get(257..262) == Some(b"ustar") => Signature::Foreign(
             "a tar archive. Unpack it or, if it is a very old PyTorch checkpoint, load and save it again",
@@ -51,7 +58,7 @@ pub fn sniff(file: &Bytes) -> Result<Signature> {
 
 impl Signature {
     pub fn is_model(self) -> bool {
-        Format::all().any(|format| format.signature == self)
+        matches!(self, Self::Other(_)) || Format::possible_for("").any(|format| format.signature == self)
     }
 
     /// Why a file with this signature was not read as a model.
@@ -69,10 +76,13 @@ impl Signature {
                 "this JSON file is neither a model nor a shard index with a weight_map. Give the weights or their \
                  folder.",
             ),
-            Self::Zip => Fault::unsupported(file, "this zip archive is not a PyTorch or NumPy file. Unpack it first."),
+            Self::Zip => {
+                Fault::unsupported(file, "this zip archive is not a PyTorch, Keras or NumPy file. Unpack it first.")
+            }
             _ => Fault::unsupported(
                 file,
-                "not a known model format. Give a safetensors, PyTorch, ONNX, GGUF or NumPy file, or a folder of them.",
+                "not a known model format. Give a safetensors, PyTorch, ONNX, GGUF, Keras, Flax, NeMo or NumPy file, or \
+                 a folder of them.",
             ),
         }
     }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Arg, Parser, Subcommand};
 use samemodel_core::{
-    CheckOptions, CompareOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions, ResumeOptions,
-    VerifyOptions,
+    CheckOptions, CompareOptions, ConvertOptions, InspectOptions, MergeOptions, ParityOptions, ReloadOptions,
+    ResumeOptions, VerifyOptions,
 };
 
 use crate::output::Output;
@@ -15,14 +15,14 @@ const RELOAD_HELP: &str = "In COMMAND, {model} becomes the model and {out} a new
     samemodel reload --model final --expect saved.csv -- python predict.py {model} {out}/new.csv";
 const RESUME_HELP: &str = "\
 Placeholders in COMMAND:
-  {checkpoint}  the checkpoint to start from
+  {checkpoint}  the checkpoint to start from; empty in a run that starts from nothing
   {out}         a new, empty folder to save into
   {steps}       how many more steps to train
   {stop}        or: the step at which to stop and save
   {total}       the last step of all runs; build the schedule from it
 
 Example:
-  samemodel resume --from ckpt --steps 6 --stop-after 2 -- python train.py {checkpoint} {steps} {out}";
+  samemodel resume --steps 6 --stop-after 2 -- python train.py {checkpoint} {steps} {out}";
 
 /// Proves that a converted, reloaded or resumed ML model is still the same model, or says what changed.
 #[derive(Parser)]
@@ -43,6 +43,17 @@ pub enum Command {
         export: PathBuf,
         #[command(flatten)]
         options: CompareOptions,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Write a model as safetensors, and keep it only if it compares equal
+    Convert {
+        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
+        source: PathBuf,
+        /// A new folder, or a new file whose name ends in .safetensors
+        out: PathBuf,
+        #[command(flatten)]
+        options: ConvertOptions,
         #[command(flatten)]
         output: Output,
     },
@@ -107,9 +118,9 @@ pub enum Command {
     /// Does interrupted training end where uninterrupted training does?
     #[command(after_help = RESUME_HELP)]
     Resume {
-        /// The checkpoint that every run starts from
+        /// The checkpoint that every run starts from. Without it, training starts from nothing
         #[arg(long, value_name = "CKPT")]
-        from: PathBuf,
+        from: Option<PathBuf>,
         /// Always in force; accepted so that the flags of `compare` carry over
         #[arg(long, hide = true)]
         all_files: bool,

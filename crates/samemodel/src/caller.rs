@@ -27,7 +27,7 @@ impl Caller<'_> {
         }
     }
 
-    /// As `run`, for a job that starts the user's command and must end it on a signal.
+    /// As `run`, for a job that must clean up on a signal: end the user's command, or remove what it wrote.
     pub fn supervise(&mut self, command: &str, output: &Output, job: impl FnOnce(Progress) -> Report) -> u8 {
         let owns_signals = matches!(self, Self::Terminal);
         self.run(command, output, |progress| {

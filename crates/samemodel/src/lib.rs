@@ -18,7 +18,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use samemodel_core::live::LiveModels;
 use samemodel_core::{
-    CompareOptions, Progress, Report, check, compare, inspect, merge, parity, pr, reload, resume, verify,
+    CompareOptions, Progress, Report, check, compare, convert, inspect, merge, parity, pr, reload, resume, verify,
 };
 
 use arguments::{Cli, Command};
@@ -68,6 +68,10 @@ fn execute(command: Command, live: LiveModels, caller: &mut Caller) -> u8 {
             (options.progress, options.live) = (progress, live);
             compare(source, export, &options)
         }),
+        Command::Convert { source, out, mut options, output } => caller.supervise("convert", &output, |progress| {
+            (options.progress, options.live) = (progress, live);
+            convert(source, out, &options)
+        }),
         Command::Check { model, mut options, output } => caller.run("check", &output, |progress| {
             (options.progress, options.live) = (progress, live);
             check(model, &options)
@@ -92,7 +96,7 @@ fn execute(command: Command, live: LiveModels, caller: &mut Caller) -> u8 {
         }
         Command::Resume { from, command, mut options, output, .. } => caller.supervise("resume", &output, |progress| {
             options.progress = progress;
-            resume(from, &command, &options)
+            resume(from.as_deref(), &command, &options)
         }),
         Command::Verify { receipt, model, mut options, output } => caller.run("verify", &output, |progress| {
             (options.progress, options.live) = (progress, live);

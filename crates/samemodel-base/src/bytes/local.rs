@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rawzip::ReaderAt;
@@ -35,24 +36,31 @@ pub fn open_as(path: &Path, name: String, provenance: Option<Provenance>) -> Res
     if !fs::metadata(path).map_err(failed)?.is_file() {
         return Err(Fault::unsupported(&name, "not a regular file. Save its content to a file first."));
     }
-    let file = open_one_more(path).map_err(failed)?;
+    let file = File::open(path).map_err(failed)?;
     let stamp = Stamp::of(&file).map_err(failed)?;
-    let reader = file.into();
-    Ok(Arc::new(LocalFile { name, path: path.to_owned(), reader, stamp, provenance }))
+    let held = Held::if_there_is_room(file);
+    Ok(Arc::new(LocalFile { name, path: path.to_owned(), held, stamp, provenance }))
 }
 
-/// A checkpoint of a thousand ranks has more files than a process may hold open until it asks.
-fn open_one_more(path: &Path) -> io::Result<File> {
-    let opened = File::open(path);
-    #[cfg(unix)]
-    if opened.as_ref().is_err_and(|error| rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)) {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let limit = getrlimit(Resource::Nofile);
-        // macOS reports no maximum, and refuses more than this.
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(10_240)), ..limit }).ok();
-        return File::open(path);
+/// A file that stays open. A checkpoint may have more than a process can hold, and the others are opened for each read.
+struct Held(rawzip::FileReader);
+
+static HELD: AtomicU64 = AtomicU64::new(0);
+
+impl Held {
+    fn if_there_is_room(file: File) -> Option<Self> {
+        #[cfg(unix)]
+        let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
+        #[cfg(not(unix))]
+        let most = u64::MAX;
+        HELD.fetch_update(Relaxed, Relaxed, |held| (held < most).then_some(held + 1)).ok().map(|_| Self(file.into()))
     }
-    opened
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        HELD.fetch_sub(1, Relaxed);
+    }
 }
 
 struct Disk(PathBuf);
@@ -124,13 +132,20 @@ fn number(_: &fs::Metadata) -> Option<String> {
 struct LocalFile {
     name: String,
     path: PathBuf,
-    /// Positioned reads on every platform.
-    reader: rawzip::FileReader,
+    held: Option<Held>,
     stamp: Stamp,
     provenance: Option<Provenance>,
 }
 
 impl LocalFile {
+    fn reopen(&self) -> Result<File> {
+        match File::open(&self.path).and_then(|file| Ok((Stamp::of(&file)?, file))) {
+            Ok((now, file)) if now == self.stamp => Ok(file),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Fault::io(&self.name, &error)),
+            _ => Err(self.changed("changed")),
+        }
+    }
+
     fn changed(&self, how: &str) -> Fault {
         let message = format!("{} {how} while it was read. Wait until it is fully written, then run again.", self.name);
         Fault::error(Code::Changed, message)
@@ -148,7 +163,11 @@ impl Blob for LocalFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
-        self.reader.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
+        let read = match &self.held {
+            Some(Held(reader)) => reader.read_exact_at(buffer, offset),
+            None => rawzip::FileReader::from(self.reopen()?).read_exact_at(buffer, offset),
+        };
+        read.map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => self.changed("shrank"),
             _ => Fault::io(&self.name, &error),
         })
@@ -180,10 +199,7 @@ impl Blob for LocalFile {
     }
 
     fn confirm_unchanged(&self) -> Result<()> {
-        match open_one_more(&self.path).and_then(|file| Stamp::of(&file)) {
-            Ok(now) if now == self.stamp => Ok(()),
-            _ => Err(self.changed("changed")),
-        }
+        self.reopen().map(drop)
     }
 }
 

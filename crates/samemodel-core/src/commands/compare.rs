@@ -43,10 +43,12 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         super::require_variant(selection.variant, &[&source, &export])?;
         comparer.decode_quantized(&mut source, &mut export, report)?;
         if let Some(location) = &options.adapter {
-            apply_adapter(location, &mut source, &export, &mut comparer, report, evidence)?;
+            apply_adapter(location, &mut source, &export.model, &mut comparer, report, evidence)?;
         }
         let (ours, theirs) = (&mut source.model, &mut export.model);
         report.findings.extend(quantized::allow_for_calibration(ours, theirs, &export.loaded, &comparer.meter)?);
+        comparer.translate_megatron(&mut source.model, &export, report)?;
+        comparer.translate_megatron(&mut export.model, &source, report)?;
         report.findings.extend(source.prepare_for(&export)?);
         report.findings.extend(export.prepare_for(&source)?);
         comparer.outputs_agree = graph_outputs::compare(locations, [&source, &export], &comparer, report)?;
@@ -86,10 +88,10 @@ pub(super) fn finish_report(
     Ok(())
 }
 
-fn apply_adapter(
+pub(super) fn apply_adapter(
     location: &Path,
     source: &mut Package,
-    export: &Package,
+    export: &Model,
     comparer: &mut Comparer,
     report: &mut Report,
     evidence: &mut Evidence,
@@ -105,10 +107,10 @@ fn apply_adapter(
         |model: &Model| model.tensors().find(|(name, _)| names::is_embedding(name)).map(|(_, it)| it.shape().to_vec());
     let before = vocabulary(&source.model);
     let restored = source.loaded.iter().flat_map(|it| &it.loading).flat_map(|it| &it.restored).map(|(name, _)| &**name);
-    if adapter::untie(&mut source.model, restored, &adapter.model, &export.model) {
+    if adapter::untie(&mut source.model, restored, &adapter.model, export) {
         comparer.ignored_settings.push("tie_word_embeddings".to_owned());
     }
-    let cast_to = comparer.options.allow_cast.then_some(&export.model);
+    let cast_to = comparer.options.allow_cast.then_some(export);
     let class = source.loaded.iter().find(|it| it.scope.is_empty()).and_then(|it| Some(&it.loading.as_ref()?.class));
     adapter::merge(&mut source.model, class, &adapter.model, folder, cast_to)?;
     report.findings.extend(adapter.loaded.iter().flat_map(|loaded| loaded.faults(|_| false)));

@@ -7,7 +7,7 @@ use samemodel_tensor::model::Model;
 
 use super::{CompareOptions, stale_copies};
 use crate::judge::{self, PairResult, Task, loadable, noise_schedule, other_files, sample};
-use crate::loaders::llama_cpp;
+use crate::loaders::{Megatron, llama_cpp};
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
 use crate::pairing::{self, Loaders, Plan, Policy, discovery, quantized};
@@ -82,6 +82,25 @@ impl<'a> Comparer<'a> {
         let request = quantized::Request { allows_quantized: is_allowed, has_adapter };
         self.has_decoded = quantized::decode(models, loaded, request, &self.meter, &mut report.findings)?;
         self.tolerance.allow_rounding |= is_allowed && export.model.tensors().any(|(_, it)| it.quantization.is_some());
+        Ok(())
+    }
+
+    /// Whether the user's rules name any of the model's tensors.
+    pub fn has_rules_for(&self, model: &Model) -> bool {
+        model.items.iter().any(|item| self.rules.applies_to(item.key()) || self.rules.applies_to(&item.name))
+    }
+
+    /// Gives `model` transformers' names, if it has Megatron's and `other` has not.
+    pub fn translate_megatron(&self, model: &mut Model, other: &Package, report: &mut Report) -> Result<()> {
+        let shape = |ending| other.model.tensors().find(|(name, _)| name.ends_with(ending)).map(|(_, it)| it.shape());
+        let Some(megatron) = Megatron::of(model, other.config()) else { return Ok(()) };
+        if shape("self_attn.q_proj.weight").is_some() && !self.has_rules_for(model) {
+            let rows = shape("embed_tokens.weight").and_then(|shape| shape.first().copied());
+            report.findings.extend(megatron.translate(model, rows)?);
+            if !self.options.weights_only {
+                report.findings.extend(megatron.compare_settings(&self.ignored_settings));
+            }
+        }
         Ok(())
     }
 
@@ -196,6 +215,9 @@ impl<'a> Comparer<'a> {
             }
         }
         report.findings.extend(settings::compare_stored([&source.model.settings, &export.model.settings], &allowances));
+        if let Some(findings) = settings::frameworks::compare([&source.model, &export.model], &self.ignored_settings) {
+            enter_settings(findings, report);
+        }
         let (original, exported) = match (&source.layout, &export.layout) {
             (Some(original), Some(exported)) => (original, exported),
             _ if let [Some(ours), Some(theirs)] = [source, export].map(Package::config)

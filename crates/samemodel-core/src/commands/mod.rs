@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod comparer;
+mod convert;
 pub mod export;
 mod graph_outputs;
 mod inspect;
@@ -27,6 +28,7 @@ use samemodel_tensor::measure::Meter;
 
 pub use check::check;
 pub use compare::compare;
+pub use convert::convert;
 pub use inspect::inspect;
 pub use merge::merge;
 pub use output::Artifact;

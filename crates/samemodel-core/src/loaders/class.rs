@@ -111,6 +111,12 @@ impl Class {
         Place::Absent
     }
 
+    /// The shape of the tensor of that name, if the config settles it.
+    pub fn shape(&self, name: &str) -> Option<samemodel_tensor::model::Dims> {
+        let Place::Tensor(sizes) = self.place(name) else { return None };
+        sizes.iter().map(|size| size.length).collect()
+    }
+
     /// The tensors that the class requires and that are not in `present`.
     pub fn missing(&self, present: &BTreeSet<&str>) -> Vec<String> {
         let mut search = Search { present, missing: Vec::new(), steps: 0 };

@@ -3,20 +3,24 @@
 //! The weights that a loader seeks keep their names, so they pair in any format or sharding. The values of every other
 //! file are named after it, as in `optimizer.pt.state.0.step`.
 
+use std::collections::BTreeSet;
+
 use samemodel_base::bytes::{Bytes, Folder, Listed, Slice};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::{glob, limits};
 use samemodel_formats as formats;
-use samemodel_formats::{FolderFormat, Parsed, Signature, json, json_state};
+use samemodel_formats::{Parsed, Signature, json, json_state, safetensors};
 use samemodel_tensor::measure::Meter;
 use samemodel_tensor::model::{Item, Model, Plain, Tensor, Value};
 
-use super::{Family, Layout, Package, WeightSet, in_order, layout};
+use super::{Layout, Package, WeightSet, in_order, layout};
 use crate::{settings, training};
 
 /// Log files, which differ between any two runs.
 const LOGS: &str = "*.log *.log.* *log.txt logs/* */logs/* *tfevents* *.wandb *.csv *.tsv *.jsonl *.md *.html *.png *.jpg \
     *.svg *.pdf *.out *.err";
+/// In these, Orbax records when and where it saved.
+const TIME_STAMPS: [&str; 2] = ["_CHECKPOINT_METADATA", "commit_success.txt"];
 /// Longer text is compared as bytes, without normalising.
 const LONGEST_TEXT: u64 = 1 << 20;
 /// The header of a gzip file up to the end of its time stamp.
@@ -64,7 +68,7 @@ impl Package {
                 document => Self::of_document(&file, &document)?,
             },
             Signature::Unknown | Signature::Foreign(_) => Self::of_content(&file)?,
-            _ => Self::of_files(vec![file], folder, meter)?,
+            _ => Self::of_files(vec![file], folder, meter)?.with_metadata()?,
         };
         package
             .model
@@ -73,6 +77,29 @@ impl Package {
             .filter(|item| item.name.is_empty())
             .for_each(|item| item.name = "content".into());
         Ok(package)
+    }
+
+    /// Adds the state that a trainer keeps in safetensors metadata, such as its step. Shards repeat it.
+    fn with_metadata(mut self) -> Result<Self> {
+        let mut state = BTreeSet::new();
+        for file in &self.files {
+            if formats::sniff(file)? == Signature::Safetensors {
+                let (model, metadata) = safetensors::read_with_metadata(file)?;
+                let is_known = |key: &String| {
+                    model.settings.contains_key(key) || model.declared_ties.iter().any(|it| it.dropped == *key)
+                };
+                state.extend(
+                    metadata.into_iter().filter(|(key, _)| !is_known(key) && !training::is_about_the_file(key)),
+                );
+            }
+        }
+        for (key, text) in state {
+            let value = json::parse("", &text).unwrap_or_else(|_| text.into());
+            let document = serde_json::json!({"__metadata__": {key: value}});
+            self.model.absorb("", json_state::read("safetensors metadata", &document)?);
+        }
+        formats::make_names_unique(&mut self.model);
+        Ok(self)
     }
 
     fn of_document(file: &Bytes, document: &serde_json::Value) -> Result<Self> {
@@ -105,7 +132,7 @@ impl Package {
             Ok::<_, Fault>(Self { records, ..Self::of_model(file, format, model) })
         };
         Ok(Some(match formats::sniff(file)? {
-            Signature::Safetensors | Signature::Pickle | Signature::Npy => read()?,
+            Signature::Safetensors | Signature::Pickle | Signature::Npy => read()?.with_metadata()?,
             _ if name.starts_with('.') => return Ok(None),
             Signature::Json if formats::receipt::is_receipt(&**file) => return Ok(None),
             signature if signature == Signature::Json || name.ends_with(".json") => match json::read(&**file) {
@@ -113,13 +140,14 @@ impl Package {
                 Err(fault) if name.ends_with(".json") && !has_a_document_a_line(file) => return Err(fault),
                 Err(_) => return Ok(None),
             },
-            Signature::Zip => {
+            Signature::Zip | Signature::Other(_) => {
                 read().or_else(|it| if it.code == Code::Unsupported { Self::of_content(file) } else { Err(it) })?
             }
             signature if signature.is_model() => Self::of_content(file)?,
             Signature::Empty | Signature::LfsPointer | Signature::Html if is_named_as_weights => read()?,
             _ if training::is_named_as_state(name) => Self::of_content(file)?,
-            _ if is_log(path) || short_text(file).is_some() => return Ok(None),
+            _ if is_log(path) => return Ok(None),
+            _ if short_text(file).is_some_and(|text| !training::is_text_of_state(name, &text)) => return Ok(None),
             _ => Self::of_content(file)?,
         }))
     }
@@ -142,22 +170,25 @@ impl Walk {
         let mut listing = folder.list()?;
         let sets = WeightSet::among(layout::file_names(&listing), None);
         listing.retain(|it| !(it.is_folder && (it.name.starts_with('.') || it.name == "__pycache__")));
-        let (subfolders, files): (Vec<Listed>, _) = listing.into_iter().partition(|it| it.is_folder);
+        let (mut subfolders, files): (Vec<Listed>, _) = listing.into_iter().partition(|it| it.is_folder);
         let mut names: Vec<&str> = files.iter().map(|it| it.name.as_str()).collect();
 
         let is_package = is_package(folder, &names)?;
         self.packages.extend(is_package.then(|| (folder.clone(), path.to_owned())));
         if let Some(set) = sets.iter().find(|set| set.is_what_loaders_seek() && set.variant.is_none()) {
-            let weights = Package::of_component(folder, std::slice::from_ref(set), meter)?;
+            let weights = Package::of_component(folder, std::slice::from_ref(set), meter)?.with_metadata()?;
             names.retain(|name| weights.files.iter().all(|file| file.name().rsplit(['/', '\\']).next() != Some(name)));
             self.whole.absorb(&prefix, weights);
         }
-        if let Some(set) = sets.iter().find(|set| set.family == Family::Distributed)
+        if let Some((set, format)) =
+            sets.iter().find_map(|set| Some((set, set.folder_format().filter(|it| it.holds_all_state)?)))
             && set.is_model(folder)?
         {
-            names.retain(|name| FolderFormat::of(name).is_none());
+            names.retain(|name| set.files.iter().all(|it| it != name));
+            subfolders.retain(|_| !format.owns_subfolders);
             self.whole.absorb(&prefix, Package::of_component(folder, std::slice::from_ref(set), meter)?);
         }
+        names.retain(|name| !TIME_STAMPS.contains(name));
 
         let opened = in_order(&names, |name| {
             let (file, is_setting) = (folder.open(name)?, is_package && is_setting(name));

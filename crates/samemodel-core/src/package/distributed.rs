@@ -13,7 +13,7 @@ impl Package {
     /// Opens the checkpoint that a user-named file belongs to. `None` if the file is a model by itself.
     pub(super) fn of_checkpoint_file(file: &Bytes, folder: &Folder) -> Result<Option<Self>> {
         match FolderFormat::of(file.name()) {
-            Some((_, Role::Entry)) => {
+            Some((format, Role::Entry)) if format.holds_all_state || (format.is_entry)(file, folder)? => {
                 let name = file.name().rsplit(['/', '\\']).next().unwrap_or_default();
                 Self::of_ranks(folder, &[name.to_owned()]).map(Some)
             }
@@ -24,7 +24,7 @@ impl Package {
                     folder.name()
                 ),
             )),
-            Some((_, Role::Share)) | None => Ok(None),
+            _ => Ok(None),
         }
     }
 
@@ -49,25 +49,11 @@ pub fn holds_ranks(folder: &Folder, depth: u32) -> Result<bool> {
     for Listed { name, is_folder } in listing.iter().filter(|it| !it.name.starts_with('.')) {
         let is_of_ranks = match is_folder {
             true => depth > 0 && holds_ranks(&folder.subfolder(name)?, depth - 1)?,
-            false => FolderFormat::of(name).is_some(),
+            false => FolderFormat::of(name).is_some_and(|(format, _)| format.holds_all_state),
         };
         if is_of_ranks {
             return Ok(true);
         }
     }
     Ok(false)
-}
-
-/// ZeRO's true weights are flat slices inside each rank's optimizer state. Its model files hold a rounded copy at
-/// best, and placeholders at worst.
-pub fn refuse_zero<'a>(folder: &Folder, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
-    if !names.any(|name| name.contains("zero_pp_rank_") && name.ends_with("_states.pt")) {
-        return Ok(());
-    }
-    Err(Fault::unsupported(
-        &folder.name(),
-        "this is a DeepSpeed ZeRO checkpoint, which is not read. Consolidate it with the script that DeepSpeed saved \
-         in the folder above: there, run `python zero_to_fp32.py . OUTPUT_FOLDER` (add `--tag STEP_FOLDER` for \
-         another step than the latest), and give the output.",
-    ))
 }

@@ -19,6 +19,7 @@ enum Form {
 }
 
 const LOADER_STEMS: [&str; 4] = ["model", "pytorch_model", "diffusion_pytorch_model", "adapter_model"];
+const OTHER_PROGRAMS_STEMS: [&str; 4] = ["openvino_model", "tf_model", "flax_model", "diffusion_flax_model"];
 const COMMON_VARIANTS: [&str; 6] = ["fp16", "bf16", "fp32", "fp8", "ema", "non_ema"];
 const TRAINING_STEMS: [&str; 12] = [
     "optimizer",
@@ -73,7 +74,9 @@ impl WeightSet {
                 sets.push(Self { stem, variant: None, family, form: Form::Single, files });
             }
         }
-        sets.sort_by_key(|set| (!set.is_what_loaders_seek(), set.is_adapter(), set.family, set.form));
+        sets.sort_by_key(|set| {
+            (!set.is_what_loaders_seek(), set.is_adapter(), set.family, set.form, set.is_more_than_an_entry())
+        });
         sets
     }
 
@@ -88,6 +91,10 @@ impl WeightSet {
             .rposition(|part| family_of(part).is_some())
             .filter(|&at| at > 0 && (is_index || at + 1 == parts.len()))?;
         let family = family_of(parts.remove(position))?;
+        if family == Family::Other {
+            // As in `model.weights.h5`.
+            parts.pop_if(|last| *last == "weights" && position > 1);
+        }
         let mut form = if is_index { Form::Index } else { Form::Single };
         for part in &mut parts {
             if let Some((rest, count)) = without_shard_number(part) {
@@ -126,13 +133,25 @@ impl WeightSet {
         loader.files().iter().position(|sought| *sought == name)
     }
 
+    /// The format of a checkpoint of many files.
+    pub fn folder_format(&self) -> Option<&'static FolderFormat> {
+        FolderFormat::of(&self.files[0]).filter(|_| self.family == Family::Distributed).map(|(format, _)| format)
+    }
+
+    /// An entry that stands alone comes first, since it may say how to read the other files of its folder.
+    fn is_more_than_an_entry(&self) -> bool {
+        self.family == Family::Distributed && self.files.len() > 1
+    }
+
     pub fn is_adapter(&self) -> bool {
         self.stem == "adapter_model"
     }
 
     /// Whether its name marks it as a complete model for some program.
     pub fn is_a_whole_model(&self) -> bool {
-        self.is_what_loaders_seek() || self.stem.starts_with("consolidated") || self.stem == "openvino_model"
+        self.is_what_loaders_seek()
+            || self.stem.starts_with("consolidated")
+            || OTHER_PROGRAMS_STEMS.contains(&self.stem.as_str())
     }
 
     /// Other programs use `.bin` and `.metadata` too. A failed download still counts, so that it is reported.
@@ -182,7 +201,7 @@ impl WeightSet {
     }
 
     pub fn is_what_loaders_seek(&self) -> bool {
-        self.is_index() || LOADER_STEMS.contains(&self.stem.as_str())
+        self.family != Family::Other && (self.is_index() || LOADER_STEMS.contains(&self.stem.as_str()))
     }
 
     pub fn is_training_state(&self) -> bool {

@@ -7,6 +7,7 @@ mod graphs;
 use samemodel_base::bytes::{Folder, Listed};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::{limits, names};
+use samemodel_formats::{Signature, foreign};
 
 pub use component::Component;
 
@@ -49,6 +50,11 @@ impl Layout {
         }
         layout.choose_gguf(selection.variant)?;
         if !layout.has_weights() {
+            for Component { folder, .. } in &layout.components {
+                if let Some(advice) = file_names(&folder.list()?).find_map(foreign::by_name) {
+                    return Err(Signature::Foreign(advice).refusal(&root.name()));
+                }
+            }
             let message =
                 format!("{} holds no weight files to read. Give the folder that does, or a file.", root.name());
             return Err(Fault::error(Code::NoWeights, message));
@@ -76,9 +82,7 @@ impl Layout {
         let is_stage = listed.is_some() && self.components.iter().all(|it| !it.loader.is_pipeline());
         let component = Component::survey(folder.clone(), path, &listing, is_stage, selection)?;
         let is_sought = component.chosen.iter().any(WeightSet::is_what_loaders_seek);
-        if !is_sought {
-            distributed::refuse_zero(folder, file_names(&listing))?;
-        }
+        let format = component.chosen.first().and_then(WeightSet::folder_format).filter(|it| it.owns_subfolders);
         let subfolders = || listing.iter().filter(|it| it.is_folder && !it.name.starts_with('.'));
         let manifest = if listed.is_none() { settings::components(folder)? } else { None };
         if component.loader.is_pipeline() {
@@ -99,6 +103,7 @@ impl Layout {
         for Listed { name, .. } in subfolders() {
             let (subfolder, path) = (folder.subfolder(name)?, format!("{path}{name}/"));
             let is_part = match (selection.was_read(&path), listed) {
+                _ if format.is_some() => false,
                 (Some(was_read), _) => was_read,
                 (None, Some(listed)) => listed.iter().any(|it| it.starts_with(&path)),
                 (None, None) => {
@@ -111,7 +116,11 @@ impl Layout {
             if is_part {
                 self.add_component(&subfolder, &path, listed, selection)?;
             } else if let Ok(listing) = subfolder.list() {
-                let sets = WeightSet::among(file_names(&listing), None);
+                let mut sets = WeightSet::among(file_names(&listing), None);
+                // The checkpoint's own files, and those of its other steps.
+                sets.retain(|set| {
+                    format.is_none() || set.family != Family::Distributed && !name.starts_with("mp_rank_")
+                });
                 let files = sets.iter().filter(|set| !set.is_training_state()).flat_map(|set| &set.files);
                 self.elsewhere.extend(files.map(|file| format!("{path}{file}")));
             }

@@ -23,6 +23,7 @@ use samemodel_tensor::measure::{Meter, Tolerance};
 use samemodel_tensor::model::{Model, Value};
 
 pub use in_memory::Loaders;
+pub use non_weights::is_averaged;
 pub use scope::hint_at_matching_set;
 pub use training_state::{is_optimizer_state, is_training_state};
 

@@ -10,6 +10,7 @@ pub mod config;
 mod defaults;
 mod diffusers;
 pub mod document;
+pub mod frameworks;
 mod generation;
 mod ignore;
 mod loaded_config;

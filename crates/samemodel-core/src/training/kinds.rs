@@ -109,6 +109,20 @@ pub fn is_named_as_state(file: &str) -> bool {
         && kind_of_segment(file).map_or(has_any(STATE_FILE_WORDS, file), |kind| kind != StateKind::Other)
 }
 
+/// Whether a text file has a line such as `step: 200`, and is no list of options.
+pub fn is_text_of_state(file: &str, text: &str) -> bool {
+    let is_state = |line: &str| {
+        let (key, value) = line.trim().rsplit_once([':', '=', ' ', '\t']).unwrap_or_default();
+        value.parse::<f64>().is_ok() && kind_of_segment(key).is_some_and(|kind| kind != StateKind::Other)
+    };
+    !has_any(LOG_WORDS, file) && kind_of_segment(file) != Some(StateKind::Other) && text.lines().any(is_state)
+}
+
+/// Whether a key of safetensors metadata says how or when the file was written.
+pub fn is_about_the_file(key: &str) -> bool {
+    has_any("format time timestamp date at created hash session version", key) && kind_of_segment(key).is_none()
+}
+
 /// The names of the items that are bookkeeping. Lightning's `epoch` is one of its progress counters, which a restart
 /// may advance; any other trainer's is state.
 pub fn bookkeeping(items: &[Item]) -> HashSet<String> {

@@ -9,7 +9,7 @@ use samemodel_base::fault::Code;
 use samemodel_tensor::model::{Item, Model};
 
 pub use diagnosis::{diagnose, extent};
-pub use kinds::{bookkeeping, is_an_option, is_named_as_state, kind_of, trained};
+pub use kinds::{bookkeeping, is_about_the_file, is_an_option, is_named_as_state, is_text_of_state, kind_of, trained};
 
 use crate::report::{Entry, Finding, StateKind, Status};
 

@@ -9,7 +9,7 @@ use samemodel_tensor::model::{Compute, Dims, Dtype, Region, StandIn, Tensor};
 use smallvec::SmallVec;
 
 use crate::zip::Archive;
-use crate::{Parsed, torch};
+use crate::{Parsed, shards, torch};
 
 /// PyTorch puts less than this before the elements of an archive, and less than this after them.
 const END_BYTES: u64 = 2 << 10;
@@ -27,6 +27,7 @@ pub struct Chunk {
     likely_axes: SmallVec<[usize; 4]>,
     range: Bytes,
     packing: Packing,
+    tests_checksum: bool,
     stored: OnceLock<Result<Box<Tensor>>>,
 }
 
@@ -38,10 +39,12 @@ impl Chunk {
         strides: Option<&[u64]>,
         range: Bytes,
         packing: Packing,
+        tests_checksum: bool,
     ) -> Tensor {
         let mut likely_axes: SmallVec<[usize; 4]> = (0..shape.len()).rev().collect();
         likely_axes.sort_by_key(|&axis| strides.map(|strides| strides[axis]));
-        let chunk = Self { name, dtype, shape: shape.clone(), likely_axes, range, packing, stored: OnceLock::new() };
+        let stored = OnceLock::new();
+        let chunk = Self { name, dtype, shape: shape.clone(), likely_axes, range, packing, tests_checksum, stored };
         Tensor::computed(dtype, shape.clone(), chunk)
     }
 
@@ -52,7 +55,15 @@ impl Chunk {
         };
         let model = read_archive(&archive, &self.name)?.model;
         let stored = model.items.first().filter(|item| item.name.is_empty()).and_then(|item| item.tensor());
-        confirm(self.range.name(), &self.name, self.dtype, &self.shape, stored).cloned().map(Box::new)
+        let stored = confirm(self.range.name(), &self.name, self.dtype, &self.shape, stored)?;
+        match shards::record(stored).filter(|_| self.tests_checksum) {
+            Some(record) if record.checksum() != Some(shards::checksum(&record)?) => {
+                let (file, name) = (record.name(), &self.name);
+                let message = format!("{file}: the zip checksum fails for {name}. Download or copy it again.");
+                Err(Fault::broken(Code::Checksum, message))
+            }
+            _ => Ok(Box::new(stored.clone())),
+        }
     }
 
     fn opened(&self) -> Option<&Tensor> {

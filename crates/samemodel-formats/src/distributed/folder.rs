@@ -21,6 +21,8 @@ pub(crate) const FORMAT: FolderFormat = FolderFormat {
     // A failed download still counts, so that it is reported.
     is_entry: |file, _| Ok(!matches!(sniff(file)?, Signature::Unknown | Signature::Foreign(_) | Signature::Json)),
     read,
+    owns_subfolders: false,
+    holds_all_state: true,
 };
 
 /// The loader relies on these names.
@@ -81,7 +83,7 @@ fn of_metadata(metadata: Vec<Bytes>, folder: &Folder, may_vary: MayVary) -> Resu
     let tables = in_order(&metadata, metadata::read)?;
     let names = tables.iter().flat_map(Table::files).unique().collect_vec();
     let files = crate::open_ranks(folder, &names)?;
-    let mut parsed = join(&folder.name(), &tables, names.into_iter().zip(files).collect(), may_vary)?;
+    let mut parsed = join(&folder.name(), tables, names.into_iter().zip(files).collect(), may_vary)?;
     parsed.side_files.splice(..0, metadata);
     Ok(parsed)
 }

@@ -2,37 +2,47 @@
 
 mod chunk;
 mod coverage;
+mod deferred;
 mod folder;
+mod lists;
 mod metadata;
 mod ranks;
-mod replicas;
+pub(crate) mod replicas;
 mod self_described;
 mod values;
 
 use std::sync::Arc;
 
+use deferred::{Deferred, Recent};
 use itertools::Itertools;
 pub use metadata::read as read_metadata;
 use ranks::Ranks;
 use rayon::prelude::*;
 use samemodel_base::bytes::Bytes;
-use samemodel_base::fault::{Code, Fault, Result};
+use samemodel_base::fault::{Fault, Result};
 use samemodel_base::names;
 use samemodel_tensor::model::{Dims, Dtype, Item, Model, Region, Tensor, Value};
 
+use super::shards::contradiction;
 use super::{MayVary, Parsed};
 pub(crate) use folder::FORMAT;
+
+/// A chunk that is set up takes about a kilobyte. With more than this, they are set up only while they are read.
+const MOST_CHUNKS_HELD: usize = 50_000;
 
 /// What one metadata file says.
 pub struct Table {
     entries: Vec<Entry>,
-    /// Each file that it names, with every range that it claims there.
-    files: Vec<(Arc<str>, Vec<Address>)>,
+    files: Vec<Arc<str>>,
+    /// The offsets and sizes of chunks, each once.
+    dims: Vec<Dims>,
+    /// Every range that it claims.
+    addresses: Vec<Address>,
 }
 
 impl Table {
-    pub fn files(&self) -> impl Iterator<Item = &str> {
-        self.files.iter().map(|(name, _)| &**name)
+    pub fn files(&self) -> impl Iterator<Item = Arc<str>> {
+        self.files.iter().cloned()
     }
 }
 
@@ -55,8 +65,8 @@ struct Chunked {
     shape: Dims,
     /// Those of one rank's chunk, if they were recorded. Only speed depends on them.
     strides: Option<Dims>,
-    /// Without the empty ones.
-    chunks: Vec<(Region, Address)>,
+    /// The table's numbers for the offsets, the sizes and the address of each chunk that is not empty.
+    chunks: Vec<([u32; 2], u32)>,
 }
 
 #[derive(Clone)]
@@ -77,17 +87,37 @@ enum Encoding {
 }
 
 /// One model from the table of all ranks, or from a table of each. `files` are those that the tables name.
-pub fn join(folder: &str, tables: &[Table], files: Vec<(&str, Bytes)>, may_vary: MayVary) -> Result<Parsed> {
-    let ranks = Ranks::open(tables, &files)?;
-    let entries = tables.iter().enumerate().flat_map(|(rank, table)| table.entries.iter().map(move |it| (rank, it)));
-    let copies = names::group_by(entries, |&(_, entry)| &entry.name);
+pub fn join(folder: &str, tables: Vec<Table>, files: Vec<(Arc<str>, Bytes)>, may_vary: MayVary) -> Result<Parsed> {
+    let is_huge = tables.iter().map(|table| table.addresses.len()).sum::<usize>() > MOST_CHUNKS_HELD;
+    let (ranks, recent) = (Arc::new(Ranks::open(folder, tables, &files, is_huge)?), Arc::<Recent>::default());
+    let places = ranks.tables.iter().enumerate().flat_map(|(rank, it)| (0..it.entries.len()).map(move |at| (rank, at)));
+    let copies = names::group_by(places, |&(rank, at)| &ranks.tables[rank].entries[at].name);
     let budget = values::Budget::new(folder);
-    let read = |copies: &Vec<(usize, &Entry)>| match copies.iter().all(|(_, entry)| entry.address().is_some()) {
-        true => values::read(copies, &ranks, &budget),
-        false => Ok((tensor_items(folder, copies, &ranks, may_vary)?, Vec::new())),
+    let read = |(number, places): (usize, Vec<(usize, usize)>)| {
+        let copies = ranks.entries(&places);
+        if copies.iter().all(|(_, entry)| entry.address().is_some()) {
+            return values::read(&copies, &ranks, &budget);
+        }
+        let mut items = tensor_items(&copies, &ranks, may_vary)?;
+        if let [Item { value: Value::Tensor(tensor), .. }] = &mut items[..]
+            && is_huge
+            && tensor.is_readable()
+        {
+            let ranks = ranks.clone();
+            let build = move || {
+                let items = tensor_items(&ranks.entries(&places), &ranks, may_vary)?;
+                Ok(items[0].tensor().expect("it was a tensor the first time").clone())
+            };
+            *tensor = Tensor::computed(
+                tensor.dtype,
+                tensor.shape().into(),
+                Deferred { recent: recent.clone(), number, build },
+            );
+        }
+        Ok((items, Vec::new()))
     };
     let mut parsed = Parsed::new(FORMAT.name, Model { hides_ties: true, ..Model::default() });
-    for read in copies.par_iter().map(read).collect::<Vec<_>>() {
+    for read in copies.into_par_iter().enumerate().map(read).collect::<Vec<_>>() {
         let (items, records) = read?;
         parsed.model.items.extend(items);
         parsed.records.extend(records);
@@ -111,17 +141,17 @@ fn of_rank(item: Item, rank: usize) -> Item {
     Item { name: format!("{}#{rank}", item.name), ..item }
 }
 
-fn tensor_items(folder: &str, copies: &[(usize, &Entry)], ranks: &Ranks, may_vary: MayVary) -> Result<Vec<Item>> {
-    let entry = copies[0].1;
+fn tensor_items(copies: &[(usize, &Entry)], ranks: &Ranks, may_vary: MayVary) -> Result<Vec<Item>> {
+    let (folder, entry) = (&*ranks.folder, copies[0].1);
     let (mut pieces, mut forms) = (Vec::new(), Vec::new());
-    for (_, Entry { name, content, .. }) in copies {
+    for (rank, Entry { name, content, .. }) in copies {
         let chunked = match content {
             Content::Tensor(chunked) => chunked,
             Content::Unread(reason) => return Ok(vec![entry.item(Value::Tensor(Tensor::unread(&**reason)))]),
             Content::Value(_) => return Err(disagreement(folder, name)),
         };
         forms.push((chunked.dtype, &chunked.shape));
-        pieces.push(ranks.chunks(name, chunked)?);
+        pieces.push(ranks.chunks(*rank, name, chunked)?);
     }
     let &(dtype, shape) = forms.iter().all_equal_value().map_err(|_| disagreement(folder, &entry.name))?;
     let whole = |pieces| Ok(entry.item(Value::Tensor(coverage::assemble(folder, &entry.name, dtype, shape, pieces)?)));
@@ -141,9 +171,4 @@ fn tensor_items(folder: &str, copies: &[(usize, &Entry)], ranks: &Ranks, may_var
 
 fn disagreement(folder: &str, name: &str) -> Fault {
     contradiction(folder, format_args!("its ranks give {name} different types or shapes"))
-}
-
-fn contradiction(folder: &str, detail: impl std::fmt::Display) -> Fault {
-    let advice = "Its files may come from different saves: copy or save the checkpoint again";
-    Fault::broken(Code::Chunks, format!("{folder} contradicts itself: {detail}. {advice}."))
 }

@@ -4,21 +4,24 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
-use rayon::prelude::*;
 use samemodel_base::bytes::{Bytes, Slice, Spools};
 use samemodel_base::fault::{Fault, Result};
 use samemodel_base::limits;
 use samemodel_tensor::model::{Region, Tensor};
 
 use super::chunk::{self, Chunk, Packing};
-use super::{Address, Chunked, Encoding, Table, contradiction};
+use super::{Address, Chunked, Encoding, Entry, Table, contradiction};
 use crate::safetensors;
 
 /// Room for what `torch.save` puts around the elements of a tensor, many times over.
 const ARCHIVE_OVERHEAD: u64 = 64 << 10;
 
-pub struct Ranks<'a> {
-    files: HashMap<&'a str, RankFile>,
+pub struct Ranks {
+    pub folder: String,
+    pub tables: Vec<Table>,
+    files: HashMap<Arc<str>, RankFile>,
+    /// Nothing outside can see the chunks, so each tests its own checksum.
+    are_deferred: bool,
     spools: Arc<Spools>,
 }
 
@@ -28,15 +31,19 @@ struct RankFile {
     section: HashMap<String, Tensor>,
 }
 
-impl<'a> Ranks<'a> {
-    pub fn open(tables: &[Table], files: &[(&'a str, Bytes)]) -> Result<Self> {
-        let claims = tables.iter().flat_map(|table| &table.files).map(|(name, claims)| (&**name, claims));
-        let claims = claims.into_group_map();
-        let open = |(name, bytes): &(&'a str, Bytes)| {
-            Ok((*name, RankFile::open(bytes, claims.get(name).into_iter().flatten().copied().flatten())?))
+impl Ranks {
+    pub fn open(folder: &str, tables: Vec<Table>, files: &[(Arc<str>, Bytes)], are_deferred: bool) -> Result<Self> {
+        let claims = tables.iter().flat_map(|table| &table.addresses).into_group_map_by(|address| &address.file);
+        let open = |(name, bytes): &(Arc<str>, Bytes)| {
+            Ok((name.clone(), RankFile::open(bytes, claims.get(name).into_iter().flatten().copied())?))
         };
-        let files = files.par_iter().map(open).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
-        Ok(Self { files, spools: Arc::default() })
+        let files = crate::in_order(files, open)?.into_iter().collect();
+        Ok(Self { folder: folder.to_owned(), tables, files, are_deferred, spools: Arc::default() })
+    }
+
+    /// From the numbers of a rank and of an entry in its table.
+    pub fn entries(&self, places: &[(usize, usize)]) -> Vec<(usize, &Entry)> {
+        places.iter().map(|&(rank, at)| (rank, &self.tables[rank].entries[at])).collect()
     }
 
     fn range(&self, address: &Address) -> Result<Bytes> {
@@ -52,7 +59,7 @@ impl<'a> Ranks<'a> {
     }
 
     /// Reads nothing: a chunk's own header waits for its first use.
-    pub fn chunks(&self, name: &str, tensor: &Chunked) -> Result<Vec<(Region, Tensor)>> {
+    pub fn chunks(&self, rank: usize, name: &str, tensor: &Chunked) -> Result<Vec<(Region, Tensor)>> {
         let (shared_name, mut group) = (Arc::<str>::from(name), self.spools.group());
         let mut sections = HashSet::default();
         let mut open = |place: &Region, address: &'_ Address| {
@@ -69,9 +76,15 @@ impl<'a> Ranks<'a> {
                 _ => Packing::None,
             };
             let (range, strides) = (self.range(address)?, tensor.strides.as_deref());
-            Ok(Chunk::tensor(shared_name.clone(), dtype, &place.extent, strides, range, packing))
+            Ok(Chunk::tensor(shared_name.clone(), dtype, &place.extent, strides, range, packing, self.are_deferred))
         };
-        tensor.chunks.iter().map(|(place, address)| Ok((place.clone(), open(place, address)?))).collect()
+        let Table { dims, addresses, .. } = &self.tables[rank];
+        let chunk = |&(numbers, address): &([u32; 2], u32)| {
+            let [start, extent] = numbers.map(|number| dims[number as usize].clone());
+            let place = Region { start, extent };
+            open(&place, &addresses[address as usize]).map(|chunk| (place, chunk))
+        };
+        tensor.chunks.iter().map(chunk).collect()
     }
 }
 

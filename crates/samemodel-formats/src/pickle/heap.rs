@@ -15,6 +15,8 @@ pub enum Object {
     Int(i64),
     Float(f64),
     Node(u32),
+    /// What [`load_folding`](super::load_folding) put in an object's place. Only its caller knows the meaning.
+    Folded(u8, [u32; 2]),
 }
 
 pub enum Node {

@@ -4,38 +4,34 @@ use std::ops::Range;
 
 use samemodel_base::bytes::{Bytes, Cursor, Memory, Slice};
 use samemodel_base::fault::{Fault, Result};
-use samemodel_base::limits;
+use samemodel_base::limits::{self, Limit};
 
-use super::{Heap, Instance, Node, Object};
+use super::memo::Memo;
+use super::{Heap, Instance, Node, Object, fetches};
 
 /// Longer text and bytes are left in the file.
 const INLINE_BYTES: u64 = 4096;
 const MOST_RESERVED: u64 = 1 << 22;
 
+/// May put something small in the place of an object that has just been given its state.
+type Fold<'a> = &'a mut dyn FnMut(&Heap, Object) -> Result<Option<Object>>;
+
 /// Reads one pickle, and leaves `input` just after it.
 pub fn load(input: &mut Cursor) -> Result<(Heap, Object)> {
-    let file = input.blob().clone();
-    let mut machine = Machine {
-        input,
-        file,
-        heap: Heap::default(),
-        stack: Vec::new(),
-        marks: Vec::new(),
-        memo: Vec::new(),
-        inline_bytes: 0,
-    };
     // Room that is never touched costs nothing, while growing by doubling would hold each list twice.
-    let room = (machine.file.len() / 4).min(MOST_RESERVED) as usize;
+    let room = (input.blob().len() / 4).min(MOST_RESERVED) as usize;
+    let mut machine = Machine::new(input, Memo::All(Vec::with_capacity(room / 2)));
     machine.heap.nodes.reserve(room / 2);
     machine.heap.tuples.reserve(room);
-    machine.memo.reserve(room / 2);
-    for opcodes in 0..limits::PICKLE_OPCODES.most {
-        match machine.input.byte()? {
-            b'.' => return machine.pop().map(|root| (Heap { opcodes, ..machine.heap }, root)),
-            opcode => machine.step(opcode)?,
-        }
-    }
-    Err(limits::PICKLE_OPCODES.exceeded(machine.file.name()))
+    machine.run(limits::PICKLE_OPCODES, None)
+}
+
+/// Reads a pickle of millions of small objects, and frees each that `fold` replaces.
+pub fn load_folding(file: &Bytes, fold: Fold) -> Result<(Heap, Object)> {
+    let mut input = Cursor::new(file.clone());
+    let Some(fetched) = fetches::scan(Cursor::new(file.clone()))? else { return load(&mut input) };
+    let memo = Memo::Fetched(fetched.into_iter().map(|index| (index, None)).collect(), 0);
+    Machine::new(&mut input, memo).run(limits::TABLE_OPCODES, Some(fold))
 }
 
 struct Machine<'a> {
@@ -44,11 +40,63 @@ struct Machine<'a> {
     heap: Heap,
     stack: Vec<Object>,
     marks: Vec<usize>,
-    memo: Vec<Option<Object>>,
+    memo: Memo,
     inline_bytes: u64,
+    /// Objects in lists, sets and dicts.
+    members: u64,
+    /// Nodes below this may be referred to from more than one place, and so cannot be freed.
+    pinned: usize,
+    empty_tuple: Option<Object>,
 }
 
-impl Machine<'_> {
+impl<'a> Machine<'a> {
+    fn new(input: &'a mut Cursor, memo: Memo) -> Self {
+        let (file, heap, stack, marks) = (input.blob().clone(), Heap::default(), Vec::new(), Vec::new());
+        Self { input, file, heap, stack, marks, memo, inline_bytes: 0, members: 0, pinned: 0, empty_tuple: None }
+    }
+
+    fn run(mut self, most_opcodes: Limit, mut fold: Option<Fold>) -> Result<(Heap, Object)> {
+        for opcodes in 0..most_opcodes.most {
+            match (self.input.byte()?, &mut fold) {
+                (b'.', _) => return self.pop().map(|root| (Heap { opcodes, ..self.heap }, root)),
+                (b'b', Some(fold)) => self.build().and_then(|()| self.fold(*fold))?,
+                (opcode, _) => self.step(opcode)?,
+            }
+            // A member takes a quarter of the memory of an object.
+            let members = self.members + (self.stack.len() + self.marks.len() + self.heap.tuples.len()) as u64;
+            if self.heap.nodes.len() as u64 + members / 4 > limits::PICKLE_OBJECTS.most {
+                return Err(limits::PICKLE_OBJECTS.exceeded(self.file.name()));
+            }
+        }
+        Err(most_opcodes.exceeded(self.file.name()))
+    }
+
+    /// All nodes since the folded one were made for its state, unless they are pinned.
+    fn fold(&mut self, fold: Fold) -> Result<()> {
+        let top = self.top()?;
+        let (Object::Node(first), Some(folded)) = (top, fold(&self.heap, top)?) else { return Ok(()) };
+        self.stack.pop();
+        self.stack.push(folded);
+        let Heap { nodes, text, tuples, .. } = &mut self.heap;
+        let end = if first as usize >= self.pinned { first as usize } else { nodes.len() };
+        for node in nodes.drain(end..).rev() {
+            match node {
+                Node::Text(range) | Node::Global(range) => {
+                    self.inline_bytes = self.inline_bytes.saturating_sub(range.len() as u64);
+                    text.truncate(range.start as usize);
+                }
+                Node::Tuple(range) => tuples.truncate(range.start as usize),
+                Node::List(members) | Node::Set(members) | Node::Dict(members) => self.members -= members.len() as u64,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn pin(&mut self) {
+        self.pinned = self.heap.nodes.len();
+    }
+
     /// Opcodes are named as in Python's `pickletools`.
     #[inline]
     fn step(&mut self, opcode: u8) -> Result<()> {
@@ -63,12 +111,12 @@ impl Machine<'_> {
             b'0' /* POP */ if self.marks.last() == Some(&self.stack.len()) => return self.mark().map(drop),
             b'0' /* POP */ => return self.pop().map(drop),
             b'1' /* POP_MARK */ => return self.mark().map(|start| self.stack.truncate(start)),
-            b'2' /* DUP */ => self.top()?,
+            b'2' /* DUP */ => self.top().inspect(|_| self.pin())?,
 
             b'p' /* PUT */ => return self.parse_line().and_then(|index| self.remember(index)),
             b'q' /* BINPUT */ => return self.unsigned::<1>().and_then(|index| self.remember(index)),
             b'r' /* LONG_BINPUT */ => return self.unsigned::<4>().and_then(|index| self.remember(index)),
-            0x94 /* MEMOIZE */ => return self.remember(self.memo.len() as u64),
+            0x94 /* MEMOIZE */ => return self.remember(self.memo.len()),
             b'g' /* GET */ => self.parse_line().and_then(|index| self.recall(index))?,
             b'h' /* BINGET */ => self.unsigned::<1>().and_then(|index| self.recall(index))?,
             b'j' /* LONG_BINGET */ => self.unsigned::<4>().and_then(|index| self.recall(index))?,
@@ -92,7 +140,7 @@ impl Machine<'_> {
             b'B' /* BINBYTES */ => self.bytes::<4>()?,
             0x8e | 0x96 /* BINBYTES8, BYTEARRAY8 */ => self.bytes::<8>()?,
 
-            b')' /* EMPTY_TUPLE */ => self.tuple_from(self.stack.len()),
+            b')' /* EMPTY_TUPLE */ => self.empty_tuple(),
             0x85..=0x87 /* TUPLE1 to TUPLE3 */ => self.last(usize::from(opcode - 0x84)).map(|start| self.tuple_from(start))?,
             b't' /* TUPLE */ => self.mark().map(|start| self.tuple_from(start))?,
             b']' /* EMPTY_LIST */ => self.add(Node::List(Vec::new())),
@@ -172,19 +220,25 @@ impl Machine<'_> {
 
     /// Picklers number the objects that they make in order, so an index far ahead is never allocated for.
     fn remember(&mut self, index: u64) -> Result<()> {
-        let (top, index) = (self.top()?, index as usize);
-        if index > self.heap.nodes.len() + 256 {
+        if matches!(self.memo, Memo::All(_)) && index > self.heap.nodes.len() as u64 + 256 {
             return Err(self.malformed("a memo index out of sequence"));
         }
-        if index >= self.memo.len() {
-            self.memo.resize(index + 1, None);
+        if self.memo.put(index, self.top()?) {
+            self.pin();
         }
-        self.memo[index] = Some(top);
         Ok(())
     }
 
     fn recall(&self, index: u64) -> Result<Object> {
-        self.memo.get(index as usize).copied().flatten().ok_or_else(|| self.malformed("a reference to nothing"))
+        self.memo.get(index).ok_or_else(|| self.malformed("a reference to nothing"))
+    }
+
+    fn empty_tuple(&mut self) -> Object {
+        self.empty_tuple.unwrap_or_else(|| {
+            let tuple = self.tuple_from(self.stack.len());
+            self.pin();
+            *self.empty_tuple.insert(tuple)
+        })
     }
 
     fn unsigned<const N: usize>(&mut self) -> Result<u64> {
@@ -283,6 +337,7 @@ impl Machine<'_> {
 
     fn collection(&mut self, kind: fn(Vec<Object>) -> Node) -> Result<Object> {
         let start = self.mark()?;
+        self.members += (self.stack.len() - start) as u64;
         match kind(self.stack.split_off(start)) {
             Node::Dict(entries) if entries.len() % 2 == 1 => Err(self.malformed("a key without a value")),
             node => Ok(self.add(node)),
@@ -291,7 +346,10 @@ impl Machine<'_> {
 
     /// Moves the objects from `start` on into the container below them.
     fn extend(&mut self, start: usize, are_pairs: bool) -> Result<()> {
-        let container = match start.checked_sub(1).map(|below| self.stack[below]) {
+        self.members += (self.stack.len() - start) as u64;
+        let below = start.checked_sub(1).map(|below| self.stack[below]);
+        below.inspect(|&container| self.pin_if_shared(container));
+        let container = match below {
             Some(Object::Node(index)) if !are_pairs || (self.stack.len() - start).is_multiple_of(2) => {
                 self.heap.nodes.get_mut(index as usize)
             }
@@ -305,6 +363,13 @@ impl Machine<'_> {
         }
         .extend(self.stack.drain(start..));
         Ok(())
+    }
+
+    /// What goes into a shared object can be reached through it.
+    fn pin_if_shared(&mut self, container: Object) {
+        if matches!(container, Object::Node(index) if (index as usize) < self.pinned) {
+            self.pin();
+        }
     }
 
     fn global_from_lines(&mut self) -> Result<Object> {
@@ -340,6 +405,7 @@ impl Machine<'_> {
 
     fn build(&mut self) -> Result<()> {
         let (state, target) = (self.pop()?, self.top()?);
+        self.pin_if_shared(target);
         if let Object::Node(index) = target
             && let Node::Instance(instance) = &mut self.heap.nodes[index as usize]
             && instance.state.replace(state).is_none()

@@ -3,6 +3,7 @@
 //! [`Meter`] is the only way in which any other stage learns about values.
 
 mod claim;
+mod copy;
 mod difference;
 mod error_bound;
 mod fingerprint;
@@ -83,6 +84,11 @@ impl Meter {
     /// The BLAKE3 hash of each tensor's row-major bytes.
     pub fn hashes(&self, tensors: &[&Tensor]) -> Result<Vec<blake3::Hash>> {
         fingerprint::measure(tensors, &self.progress)
+    }
+
+    /// Gives `sink` the row-major bytes of `tensors`, each with its offset among them all.
+    pub fn copy(&self, tensors: &[&Tensor], sink: copy::Sink) -> Result<()> {
+        copy::run(tensors, sink, &self.progress)
     }
 
     /// The SHA-256 of each file, in hex. A file whose store publishes one is not read.

@@ -144,6 +144,9 @@ pub struct HeadTie {
     pub expects_head: bool,
 }
 
+/// Values as JSON spells them, under dotted keys.
+pub type Settings = BTreeMap<String, String>;
+
 #[derive(Clone, Default)]
 pub struct Model {
     /// In the order in which they are stored. Names are unique.
@@ -152,6 +155,9 @@ pub struct Model {
     pub head_ties: Vec<HeadTie>,
     /// What a loader reads from a weights file's own metadata.
     pub settings: BTreeMap<String, String>,
+    /// What another framework builds the layers from, under a label such as `Keras config`. Only a model with the same
+    /// label has anything to compare it with.
+    pub framework_settings: BTreeMap<String, Settings>,
     /// The model is one bare array, named after its file.
     pub is_unnamed: bool,
     /// It was pickled as whole modules, so its items describe the layers too.
@@ -203,6 +209,8 @@ impl Model {
         }
         part.head_ties.iter_mut().for_each(|tie| tie.scope.insert_str(0, prefix));
         self.settings.extend(part.settings.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+        self.framework_settings
+            .extend(part.framework_settings.into_iter().map(|(key, it)| (format!("{prefix}{key}"), it)));
         self.holds_modules |= part.holds_modules;
         self.fails_weights_only |= part.fails_weights_only;
         self.hides_ties |= part.hides_ties;

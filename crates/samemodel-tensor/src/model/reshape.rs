@@ -1,5 +1,6 @@
 //! Reshapes a tensor lazily.
 
+use samemodel_base::bytes::Prefetch;
 use samemodel_base::fault::Result;
 
 use super::{Compute, Dims, Region, Tensor, checked_product};
@@ -19,15 +20,26 @@ struct Reshaped {
     shape: Dims,
 }
 
-impl Compute for Reshaped {
-    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+impl Reshaped {
+    /// The parts of the flat tensor that make up `region`, all of one length.
+    fn runs(&self, region: &Region) -> impl Iterator<Item = Region> {
         // The elements are consecutive from the last axis that the region does not span.
         let first = region.extent.iter().zip(&self.shape).rposition(|(extent, size)| extent != size).unwrap_or(0);
         let run = region.extent[first..].iter().product::<u64>().max(1);
-        for (at, out) in (0..).zip(out.chunks_exact_mut(run as usize * self.flat.dtype.width())) {
-            let start = region.position_in(&self.shape, at * run);
-            self.flat.read(&Region { start: [start][..].into(), extent: [run][..].into() }, out)?;
-        }
-        Ok(())
+        let starts = (0..region.elements() / run).map(move |at| region.position_in(&self.shape, at * run));
+        starts.map(move |start| Region { start: [start][..].into(), extent: [run][..].into() })
+    }
+}
+
+impl Compute for Reshaped {
+    fn read(&self, region: &Region, mut out: &mut [u8]) -> Result<()> {
+        self.runs(region).try_for_each(|run| {
+            let length = run.elements() as usize * self.flat.dtype.width();
+            self.flat.read(&run, out.split_off_mut(..length).unwrap_or_default())
+        })
+    }
+
+    fn announce(&self, region: &Region, prefetch: &mut Prefetch) {
+        self.runs(region).for_each(|run| self.flat.announce(&run, prefetch));
     }
 }

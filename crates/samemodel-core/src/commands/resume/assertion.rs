@@ -70,7 +70,7 @@ impl<'a> Assertion<'a> {
     }
 }
 
-fn single_value(item: &Item, meter: &Meter) -> Result<Option<Plain>> {
+pub fn single_value(item: &Item, meter: &Meter) -> Result<Option<Plain>> {
     match &item.value {
         Value::Plain(plain) => Ok(Some(plain.clone())),
         Value::Tensor(tensor) => match tensor.with_unit_axes(&[]).filter(Tensor::is_readable) {

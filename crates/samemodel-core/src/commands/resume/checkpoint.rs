@@ -58,11 +58,12 @@ fn children(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 impl Checkpoint {
-    pub fn open(path: PathBuf, origin: &Path, steps: u64, progress: &Progress) -> Result<Self> {
+    pub fn open(path: PathBuf, origin: Option<&Path>, steps: u64, progress: &Progress) -> Result<Self> {
         let (meter, selection) = (Meter::new(progress.clone()), Selection { all_files: true, ..Selection::default() });
         let package =
             crate::commands::open_with(&Locator::new(false, progress), &Default::default(), &path, &selection, &meter)?;
-        let origins = origin.canonicalize().into_iter().chain([origin.to_owned()]);
+        let origins =
+            origin.into_iter().flat_map(|origin| origin.canonicalize().into_iter().chain([origin.to_owned()]));
         Ok(Self { path, package, meter, steps, origins: origins.map(|path| path.display().to_string()).collect() })
     }
 

@@ -17,17 +17,13 @@ const DETERMINISM: &str = "Seed every generator, call torch.use_deterministic_al
 
 impl Trial<'_> {
     /// A run that saves only at startup, and not at the interruption, would be repeated in full instead of resumed.
-    pub fn require_a_new_checkpoint(&self, interrupted: &Checkpoint) -> Result<()> {
-        // The command may start from any format.
-        let Ok(start) = Checkpoint::open(self.start.to_owned(), self.start, 0, &self.options.progress) else {
-            return Ok(());
-        };
-        if !interrupted.has_the_weights_of(&start, Tolerance::default(), &self.options.ignore)? {
+    pub fn require_a_new_checkpoint(&self, start: &Checkpoint, interrupted: &Checkpoint) -> Result<()> {
+        if !interrupted.has_the_weights_of(start, Tolerance::default(), &self.options.ignore)? {
             return Ok(());
         }
         // A warm-up's first step moves only the counters.
         let has_moved = |entry: &Entry| entry.status == Status::Different && entry.kind != Some(StateKind::Other);
-        if self.compare(&start, interrupted)?.entries.iter().any(has_moved) {
+        if self.compare(start, interrupted)?.entries.iter().any(has_moved) {
             return Ok(());
         }
         let message = format!(
@@ -95,20 +91,18 @@ impl Trial<'_> {
         &self,
         interrupted: &Checkpoint,
         whole: &Checkpoint,
-        usual_time: Duration,
+        limit: Duration,
     ) -> Result<()> {
         let empty = self.runs.make_folder("control", "nothing")?;
-        let nothing = if self.start.is_dir() { empty } else { empty.join(self.start.file_name().unwrap_or_default()) };
-        // Training from scratch to a late step could take days, whereas a command that ignores its checkpoint takes its
-        // usual time.
-        let limit = (5 * usual_time).max(Duration::from_secs(30));
-        let controls = [
-            ("control", &nothing, whole, "with no checkpoint to read"),
-            ("second-control", &whole.path, interrupted, "whichever checkpoint it is given"),
-        ];
+        let nothing =
+            self.start.map(|it| if it.is_dir() { empty } else { empty.join(it.file_name().unwrap_or_default()) });
+        // A run from nothing already gives the weights of a command that has no checkpoint to read.
+        let first = nothing.as_ref().map(|nothing| ("control", nothing, whole, "with no checkpoint to read"));
+        let controls =
+            first.into_iter().chain([("second-control", &whole.path, interrupted, "whichever checkpoint it is given")]);
         for (run, from, like, how) in controls {
             // Compare only the weights: such a command may still record which checkpoint it was given.
-            match self.train(run, from, 0..like.steps, Some(limit)) {
+            match self.train(run, Some(from), 0..like.steps, Some(limit)) {
                 Ok(control)
                     if like.has_the_weights_of(&control, self.comparison.tolerance()?, &self.options.ignore)? =>
                 {

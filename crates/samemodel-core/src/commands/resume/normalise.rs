@@ -69,6 +69,9 @@ pub fn normalise(checkpoints: [&Checkpoint; 2], folders: &[String]) -> ([Package
 /// reset to 0 also ends at `{steps}`, so the name must identify it as an argument.
 fn is_an_argument(item: &Item, value: &Plain, checkpoint: &Checkpoint) -> bool {
     match value {
+        // A run from nothing has no path to record.
+        Plain::None => checkpoint.origins.is_empty(),
+        Plain::Text(text) if text.is_empty() => checkpoint.origins.is_empty(),
         Plain::Text(text) => Path::new(&**text)
             .canonicalize()
             .is_ok_and(|path| checkpoint.origins.iter().any(|origin| path == Path::new(origin))),

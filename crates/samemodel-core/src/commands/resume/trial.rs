@@ -23,7 +23,8 @@ pub struct Trial<'a> {
     pub runs: &'a Runs<'a>,
     pub options: &'a ResumeOptions,
     pub comparison: &'a CompareOptions,
-    pub start: &'a Path,
+    /// `None` if training starts from nothing.
+    pub start: Option<&'a Path>,
     pub command: CommandLine<'a>,
 }
 
@@ -32,12 +33,16 @@ impl Trial<'_> {
         let ResumeOptions { steps, stop_after, .. } = *self.options;
         let began = Instant::now();
         let whole = self.train("uninterrupted", self.start, 0..steps, None)?;
-        let usual_time = began.elapsed();
+        // Training from scratch to a late step could take days, whereas a command that ignores its checkpoint takes its
+        // usual time.
+        let limit = (5 * began.elapsed()).max(Duration::from_secs(30));
         whole.require_sound_weights(&self.options.ignore)?;
         let interrupted = self.train("interrupted", self.start, 0..stop_after, None)?;
-        self.require_a_new_checkpoint(&interrupted)?;
+        // The command may start from any format.
+        let start = self.start.and_then(|it| Checkpoint::open(it.to_owned(), Some(it), 0, &self.options.progress).ok());
+        start.iter().try_for_each(|start| self.require_a_new_checkpoint(start, &interrupted))?;
         self.require_progress(&interrupted, &whole)?;
-        let resumed = self.train("resumed", &interrupted.path, stop_after..steps, None)?;
+        let resumed = self.train("resumed", Some(&interrupted.path), stop_after..steps, None)?;
 
         let mut outcome = self.compare(&whole, &resumed)?;
         match outcome.verdict {
@@ -46,8 +51,11 @@ impl Trial<'_> {
                 self.require_determinism(&whole)?;
                 explain(&mut outcome);
             }
-            verdict if verdict.is_pass() && self.command.uses("stop") => {
-                self.require_checkpoint_matters(&interrupted, &whole, usual_time)?;
+            verdict if verdict.is_pass() => {
+                if self.command.uses("stop") {
+                    self.require_checkpoint_matters(&interrupted, &whole, limit)?;
+                }
+                report.findings.extend(start.map(|start| self.check_loading(&start, limit)).transpose()?);
             }
             _ => {}
         }
@@ -73,7 +81,7 @@ impl Trial<'_> {
     pub fn train(
         &self,
         run: &str,
-        from: &Path,
+        from: Option<&Path>,
         span: std::ops::Range<u64>,
         limit: Option<Duration>,
     ) -> Result<Checkpoint> {
@@ -81,7 +89,7 @@ impl Trial<'_> {
         let [steps, stop, total] =
             [span.end - span.start, start_step + span.end, start_step + steps].map(|number| number.to_string());
         let values: [(&str, &OsStr); 4] = [
-            ("checkpoint", from.as_ref()),
+            ("checkpoint", from.map(Path::as_os_str).unwrap_or_default()),
             ("steps", steps.as_ref()),
             ("stop", stop.as_ref()),
             ("total", total.as_ref()),
@@ -92,7 +100,7 @@ impl Trial<'_> {
     }
 
     pub fn compare(&self, source: &Checkpoint, export: &Checkpoint) -> Result<Report> {
-        let runs = ["uninterrupted", "interrupted", "resumed", "repeated"];
+        let runs = ["uninterrupted", "interrupted", "resumed", "repeated", "loaded"];
         let (packages, bookkeeping) =
             normalise::normalise([source, export], &runs.map(|run| self.runs.folder_name(run)));
         let mut comparer = Comparer::new(self.comparison)?;

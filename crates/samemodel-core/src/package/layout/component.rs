@@ -45,7 +45,9 @@ impl Component {
     ) -> Result<Self> {
         let files = file_names(listing).collect_vec();
         let config = files.contains(&Config::FILE).then(|| Config::read(&folder)).transpose()?.flatten();
-        let sets = WeightSet::among(files.iter().copied(), selection.variant);
+        let subfolders = listing.iter().filter(|it| it.is_folder).map(|it| format!("{}/", it.name)).collect_vec();
+        let sets =
+            WeightSet::among(files.iter().copied().chain(subfolders.iter().map(String::as_str)), selection.variant);
         let mut component = Self {
             loader: Clues { files: &files, config: config.as_ref(), is_stage: is_stage && !sets.is_empty() }.loader(),
             config,
@@ -110,6 +112,7 @@ impl Component {
         for set in candidates {
             let is_wanted = match self.chosen.first() {
                 None => set.is_what_loaders_seek() || set.is_model(&self.folder)?,
+                Some(first) if first.family == Family::Distributed => false,
                 Some(first) => {
                     !first.is_what_loaders_seek() && first.family == set.family && set.is_model(&self.folder)?
                 }
@@ -139,7 +142,10 @@ impl Component {
 
     /// Finds the weight files that are not another form of the chosen ones.
     fn find_side_files(&mut self, sets: &[WeightSet], files: &[&str], selection: &Selection) -> Result<()> {
-        let Some(first) = self.chosen.first().filter(|set| set.family != Family::Distributed) else { return Ok(()) };
+        let Some(first) = self.chosen.first().filter(|set| set.folder_format().is_none_or(|it| !it.holds_all_state))
+        else {
+            return Ok(());
+        };
         let by_variant = sets.iter().sorted_by_key(|set| set.variant != first.variant);
         for set in by_variant.filter(|set| set.variant.is_none() || set.variant == first.variant) {
             let is_another_form = self.chosen.iter().chain(&self.side_files).any(|it| it.stem == set.stem)
@@ -181,7 +187,10 @@ impl Component {
                     |set: &WeightSet| set.is_what_loaders_seek() && !set.is_adapter() && set.stem != "consolidated";
                 let same_role =
                     first.stem == set.stem || is_base(set) && (is_base(first) || self.named_file().is_some());
-                same_role && first.variant == set.variant && !is_covered
+                same_role
+                    && first.variant == set.variant
+                    && !is_covered
+                    && ![Family::Other, Family::Distributed].contains(&set.family)
             })
         };
         self.skipped.iter().filter(is_copy)

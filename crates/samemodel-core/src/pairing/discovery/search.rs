@@ -11,13 +11,17 @@ use smallvec::{SmallVec, smallvec};
 
 use super::known_layouts::{self, KnownLayout};
 use super::{CLAIMS_AT_ONCE, Match, Unpaired, neighbours};
-use crate::mapping::Arrangement;
+use crate::mapping::{Arrangement, Op};
 use crate::report::Finding;
 use crate::settings::Config;
 
 /// Sums of two parts are tabled, so the work grows with the square of a group's size.
 const LARGEST_GROUP: usize = 400;
 const LARGEST_GROUP_FOR_FOUR_PARTS: usize = 48;
+
+/// Keras and Flax put the channels of a convolution last, and PyTorch first. A depthwise one has them the other way round.
+const CONVOLUTIONS: [&[i64]; 7] =
+    [&[2, 1, 0], &[3, 2, 0, 1], &[2, 3, 0, 1], &[2, 3, 1, 0], &[4, 3, 0, 1, 2], &[3, 4, 0, 1, 2], &[2, 3, 4, 1, 0]];
 
 type Places = SmallVec<[usize; 1]>;
 
@@ -223,14 +227,16 @@ impl<'m> Pool<'_, 'm> {
             places.iter().map(|&at| self.sides[side][at]).permutations(places.len()).collect_vec()
         };
         let (source_orders, export_orders) = (orders(0, &candidate.sources), orders(1, &candidate.exports));
+        let steps = layout.map(|layout| layout.steps.clone()).unwrap_or_default();
+        let turns = [false, true].into_iter().take(if rank >= 2 { 2 } else { 1 }).map(|turn| (turn, steps.clone()));
+        let convolutions = CONVOLUTIONS.iter().filter(|axes| axes.len() == rank && !is_fused && layout.is_none());
         let shapes = itertools::iproduct!(
-            [false, true].into_iter().take(if rank >= 2 { 2 } else { 1 }),
+            turns.chain(convolutions.map(|axes| (false, vec![Op::Permute(axes.to_vec())]))),
             0..if is_fused { rank } else { 1 },
             self.groupings(candidate, layout)
         );
         let fitting = itertools::iproduct!(shapes, &source_orders, &export_orders).filter_map(
-            |((transpose, axis, groups), sources, exports)| {
-                let steps = layout.map(|layout| layout.steps.clone()).unwrap_or_default();
+            |(((transpose, steps), axis, groups), sources, exports)| {
                 let arrangement = Arrangement { transpose, steps, groups, ..Arrangement::along(axis as i64) };
                 let tensors: SmallVec<[&Tensor; 4]> = sources.iter().map(|unpaired| unpaired.tensor).collect();
                 let shapes: SmallVec<[&[u64]; 4]> = exports.iter().map(|unpaired| unpaired.tensor.shape()).collect();

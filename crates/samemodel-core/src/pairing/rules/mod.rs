@@ -2,6 +2,7 @@
 
 mod apply;
 mod file;
+mod make;
 
 use std::fmt;
 
