@@ -1,6 +1,6 @@
 """Time --allow-quantized on 4-bit releases against the floor and compressed-tensors, and print a table. Linux only.
 
-The first run writes 1.5 GB. Needs compressed-tensors, from requirements/quantizers.txt.
+The first run writes 1.5 GB. Needs compressed-tensors, from tests/recipes/quantizers.txt.
 """
 
 import argparse

@@ -74,7 +74,9 @@ def test_a_cast_is_pytorchs_and_the_config_follows(convert):
 @pytest.mark.parametrize("targets", [["q_proj", "down_proj"], ["lm_head"]])
 def test_a_merged_adapter_gives_pefts_logits_even_on_half_of_a_tie(convert, targets):
     llama(tie_word_embeddings=True).save_pretrained("source")
-    adapted = peft.get_peft_model(loaded("source"), peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    adapted = peft.get_peft_model(
+        loaded("source"), peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    )
     adapted.save_pretrained("adapter")
     convert("source out --adapter adapter")
     torch.testing.assert_close(loaded("out")(IDS).logits, adapted(IDS).logits, rtol=1e-4, atol=1e-4)
@@ -131,7 +133,12 @@ def test_nothing_is_written_over_into_the_source_or_from_damage(convert):
     torch.save({"weight": torch.full((4, 4), 7e4)}, "source/a.pt")
     data = open("source/a.pt", "rb").read()
     open("flipped.pt", "wb").write(data.replace(torch.tensor(7e4).numpy().tobytes(), b"\0\0\0\0", 1))
-    for line, exit in (("source source", 2), ("source source/out", 2), ("flipped.pt out", 1), ("source out --dtype f16", 1)):
+    for line, exit in (
+        ("source source", 2),
+        ("source source/out", 2),
+        ("flipped.pt out", 1),
+        ("source out --dtype f16", 1),
+    ):
         convert(line, exit)
         assert (sorted(os.listdir()), os.listdir("source")) == (["flipped.pt", "source"], ["a.pt"])
 

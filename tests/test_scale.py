@@ -31,7 +31,8 @@ def test_more_shards_than_open_files(binary, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "unit", "count"), [("a.pkl", b"\x80\x02", b"]", 39_000_000), ("a.json", b'{"a":[', b"0,", 9_000_000)]
+    ("name", "start", "unit", "count"),
+    [("a.pkl", b"\x80\x02", b"]", 39_000_000), ("a.json", b'{"a":[', b"0,", 9_000_000)],
 )
 def test_too_many_objects_are_refused_before_they_fill_the_memory(binary, tmp_path, name, start, unit, count):
     (tmp_path / name).write_bytes(start + unit * count)

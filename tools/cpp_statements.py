@@ -78,7 +78,9 @@ def first_statement(text: str) -> tuple[Statement, str]:
     if found := re.match(r"(if|for|switch)\s*\(", text):
         header, rest = enclosed(text, found.end() - 1)
         body, rest = first_statement(rest)
-        statement = Statement("for" if found[1] == "for" else "if", header, body.body if body.kind == "block" else [body])
+        statement = Statement(
+            "for" if found[1] == "for" else "if", header, body.body if body.kind == "block" else [body]
+        )
         if found[1] == "if" and re.match(r"else\b", rest):
             otherwise, rest = first_statement(rest[4:].lstrip())
             statement.otherwise = [otherwise]

@@ -1,6 +1,6 @@
 """Measure how far calibrated quantisers move weights, and write the bounds that samemodel holds them to.
 
-The work folder is that of tests/real_models/quantized_releases.py. Needs requirements/quantizers.txt.
+The work folder is that of tests/real_models/quantized_releases.py. Needs tests/recipes/quantizers.txt.
 """
 
 import argparse

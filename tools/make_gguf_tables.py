@@ -40,7 +40,11 @@ USUAL = {
 REQUIRED = {"0", "flags", "trunk_flags", "separate_flags"}
 #: llama.cpp has code in place of these patterns. None is for code that no pattern matches.
 DIGITS_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
-IN_CODE = {r"\p{AFMoE_digits}": DIGITS_FROM_THE_RIGHT, r"\d{1,3}(?=(?:\d{3})*\b)": DIGITS_FROM_THE_RIGHT, r"\p{Han}+": None}
+IN_CODE = {
+    r"\p{AFMoE_digits}": DIGITS_FROM_THE_RIGHT,
+    r"\d{1,3}(?=(?:\d{3})*\b)": DIGITS_FROM_THE_RIGHT,
+    r"\p{Han}+": None,
+}
 
 Row = dict[str, Any]
 
@@ -48,7 +52,9 @@ Row = dict[str, Any]
 class Source:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.names = dict(re.findall(r'\{\s*(LLM_(?:ARCH|KV|TENSOR)_\w+),\s*"([^"]*)"\s*\}', self.read("llama-arch.cpp")))
+        self.names = dict(
+            re.findall(r'\{\s*(LLM_(?:ARCH|KV|TENSOR)_\w+),\s*"([^"]*)"\s*\}', self.read("llama-arch.cpp"))
+        )
         self.model = self.read("llama-model.cpp")
         self.parents = dict(re.findall(r"struct (llama_model_\w+) : public (\w+)", self.read("models/models.h")))
         self.models = [self.read(f"models/{path.name}") for path in sorted(folder.glob("models/*.cpp"))]
@@ -116,7 +122,9 @@ class Loading:
             if statement.kind == "simple":
                 found += self.of_simple(statement.text)
                 continue
-            leaves = statement.kind == "if" and re.match(r"continue|return", "".join(it.text for it in statement.body[-1:]))
+            leaves = statement.kind == "if" and re.match(
+                r"continue|return", "".join(it.text for it in statement.body[-1:])
+            )
             branches = [statement.body, statement.otherwise + (body[at + 1 :] if leaves else [])]
             then, otherwise = (Loading(self.source, self.known).of(it) for it in branches)
             when = self.condition(statement)
@@ -184,7 +192,9 @@ def pre_tokenizers(source: Source) -> dict[str, Row]:
         for label in re.findall(r"case (\w+)", labels) or ["default"]:
             patterns[label] = [None] if "byte_encode = false" in body else found
     rows = {}
-    for names, body in re.findall(r'if \(((?:\s*tokenizer_pre == "[^"]+"\s*\|*)+)\s*\)\s*\{([^}]*pre_type[^}]*)\}', text):
+    for names, body in re.findall(
+        r'if \(((?:\s*tokenizer_pre == "[^"]+"\s*\|*)+)\s*\)\s*\{([^}]*pre_type[^}]*)\}', text
+    ):
         kind = re.findall(r"pre_type\s*=\s*(\w+)", body)[0]
         splits = patterns.get(kind, patterns["default"])
         flags = {flag: True for flag in ("add_bos", "ignore_merges") if re.search(rf"{flag}\s*= true", body)}

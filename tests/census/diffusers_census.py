@@ -30,7 +30,11 @@ def blocks(*kinds):
 
 def coder(*channels, **more):
     kinds = {"down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"]}
-    return {key: it * len(channels) for key, it in kinds.items()} | {"block_out_channels": channels, "layers_per_block": 2} | more
+    return (
+        {key: it * len(channels) for key, it in kinds.items()}
+        | {"block_out_channels": channels, "layers_per_block": 2}
+        | more
+    )
 
 
 SD2 = {"attention_head_dim": [5, 10, 20, 20], "cross_attention_dim": 1024, "use_linear_projection": True}
@@ -49,8 +53,15 @@ REFINER |= {"attention_head_dim": [6, 12, 24, 24], "transformer_layers_per_block
 DISTILLED = XL | {"mid_block_type": "UNetMidBlock2D", "transformer_layers_per_block": [[1], [2, 2], [4, 4]]}
 DISTILLED["reverse_transformer_layers_per_block"] = [[4, 4, 10], [2, 1, 1], 1]
 UPSCALER = blocks(PLAIN, ATTENDS, ATTENDS, ATTENDS) | SD2 | {"attention_head_dim": 8, "num_class_embeds": 1000}
-UPSCALER |= {"block_out_channels": [256, 512, 512, 1024], "only_cross_attention": [True, True, True, False], "in_channels": 7}
-FLOYD = blocks("Resnet", "SimpleCrossAttn", "SimpleCrossAttn") | {"block_out_channels": [192, 384, 576], "layers_per_block": 3}
+UPSCALER |= {
+    "block_out_channels": [256, 512, 512, 1024],
+    "only_cross_attention": [True, True, True, False],
+    "in_channels": 7,
+}
+FLOYD = blocks("Resnet", "SimpleCrossAttn", "SimpleCrossAttn") | {
+    "block_out_channels": [192, 384, 576],
+    "layers_per_block": 3,
+}
 FLOYD |= {"down_block_types": ["ResnetDownsampleBlock2D", *FLOYD["down_block_types"][1:]], "attention_head_dim": 64}
 FLOYD |= {"up_block_types": [*FLOYD["up_block_types"][:2], "ResnetUpsampleBlock2D"], "encoder_hid_dim": 4096}
 FLOYD |= {"mid_block_type": "UNetMidBlock2DSimpleCrossAttn", "addition_embed_type": "text", "cross_attention_dim": 768}
@@ -68,7 +79,11 @@ VARIANTS = {
         UPSCALER,
         FLOYD,
     ],
-    "ControlNetModel": [{"cross_attention_dim": 768}, SD2, {key: it for key, it in XL.items() if key != "up_block_types"}],
+    "ControlNetModel": [
+        {"cross_attention_dim": 768},
+        SD2,
+        {key: it for key, it in XL.items() if key != "up_block_types"},
+    ],
     "UNet2DModel": [
         blocks(PLAIN, "Attn", PLAIN, PLAIN) | {"block_out_channels": [128, 256, 256, 256], "attention_head_dim": None},
         blocks(*[PLAIN] * 4, "Attn", PLAIN) | {"block_out_channels": [128, 128, 256, 256, 512, 512]},
@@ -80,8 +95,12 @@ VARIANTS = {
         coder(128, 256, 512, mid_block_add_attention=False),
     ],
     "VQModel": [coder(128, 256, 512, num_vq_embeddings=8192), coder(128, 256, 256, 512, norm_type="spatial")],
-    "AutoencoderKLTemporalDecoder": [{key: it for key, it in coder(128, 256, 512, 512).items() if key != "up_block_types"}],
-    "AutoencoderKLWan": [{"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "in_channels": 12}],
+    "AutoencoderKLTemporalDecoder": [
+        {key: it for key, it in coder(128, 256, 512, 512).items() if key != "up_block_types"}
+    ],
+    "AutoencoderKLWan": [
+        {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "in_channels": 12}
+    ],
     "FluxTransformer2DModel": [{"guidance_embeds": True}, {"in_channels": 384, "out_channels": 64, "num_layers": 8}],
     "SD3Transformer2DModel": [
         {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 192},
@@ -89,7 +108,9 @@ VARIANTS = {
     ],
     "PixArtTransformer2DModel": [{"caption_channels": 4096, "sample_size": 64}],
     "WanTransformer3DModel": [{"num_layers": 3, "image_dim": 1280, "added_kv_proj_dim": 5120, "in_channels": 36}],
-    "CogVideoXTransformer3DModel": [{"num_attention_heads": 48, "use_rotary_positional_embeddings": True, "patch_size_t": 2}],
+    "CogVideoXTransformer3DModel": [
+        {"num_attention_heads": 48, "use_rotary_positional_embeddings": True, "patch_size_t": 2}
+    ],
 }
 
 
@@ -134,7 +155,13 @@ def outcomes(binary, name, work):
             continue
         del shapes[lost := random.Random(name).choice(sorted(shapes))]
         is_caught = any(it["code"] == "not-loaded" for it in objections(binary, work, shapes))
-        yield ("right", "") if is_caught else ("said to be unchecked", "") if found else ("missed", f"{name} {changes}: {lost}")
+        yield (
+            ("right", "")
+            if is_caught
+            else ("said to be unchecked", "")
+            if found
+            else ("missed", f"{name} {changes}: {lost}")
+        )
 
 
 def main(binary, *names):

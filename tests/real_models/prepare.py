@@ -28,7 +28,11 @@ LARGE_FLIP = ("copies.8.transformer.h.11.mlp.c_proj.weight", (3071, 767))
 @functools.cache
 def published(repo: str) -> Path:
     """The model's snapshot in the Hub cache, whose files are symlinks."""
-    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=PACKAGE_FILES, ignore_patterns=["onnx/*", "openvino/*", "coreml/*", "runs/*"]))
+    return Path(
+        huggingface_hub.snapshot_download(
+            repo, allow_patterns=PACKAGE_FILES, ignore_patterns=["onnx/*", "openvino/*", "coreml/*", "runs/*"]
+        )
+    )
 
 
 def once(path: Path, write: Callable[[Path], object]) -> Path:

@@ -1,6 +1,6 @@
 """Quantise SmolLM2-135M-Instruct with each library, and print the manual's table of what samemodel makes of it.
 
-Needs the libraries of requirements/quantizers.txt. Files in the work folder are reused by later runs.
+Needs the libraries of tests/recipes/quantizers.txt. Files in the work folder are reused by later runs.
 """
 
 import sys
@@ -33,7 +33,9 @@ RELEASES = {
     "compressed-tensors MXFP4": llmcompressor("MXFP4A16"),
     "GPTQ layout, int4": auto_round("auto_gptq", **FOUR_BITS),
     "AWQ layout, int4": auto_round("auto_awq", **FOUR_BITS, sym=False),
-    "bitsandbytes NF4, double": bitsandbytes(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
+    "bitsandbytes NF4, double": bitsandbytes(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    ),
     "bitsandbytes FP4": bitsandbytes(load_in_4bit=True),
     "bitsandbytes int8": bitsandbytes(load_in_8bit=True),
     "MLX 4-bit": mlx(q_bits=4, q_group_size=64),

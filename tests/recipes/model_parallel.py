@@ -51,7 +51,10 @@ def as_megatron(state):
     """The weights of a Llama or a Qwen as Megatron holds them on one rank, with four rows of padding."""
     padded = lambda name: torch.cat([state[name], torch.ones(4, 8)])  # noqa: E731
     made = {"embedding.word_embeddings.weight": padded("model.embed_tokens.weight")}
-    made |= {"output_layer.weight": padded("lm_head.weight"), "decoder.final_layernorm.weight": state["model.norm.weight"]}
+    made |= {
+        "output_layer.weight": padded("lm_head.weight"),
+        "decoder.final_layernorm.weight": state["model.norm.weight"],
+    }
     names = {"input_layernorm": "input_layernorm", "post_attention_layernorm": "pre_mlp_layernorm"}
     names |= {"self_attn.o_proj": "self_attention.linear_proj", "mlp.down_proj": "mlp.linear_fc2"}
     names |= {f"self_attn.{part}_norm": f"self_attention.{part}_layernorm" for part in "qk"}
@@ -90,7 +93,9 @@ def megatron(kind, tied, **more):
         from megatron.core import dist_checkpointing
 
         model, args = gpt(2, 2, tied, **more)
-        model.load_state_dict(dist_checkpointing.load({"model": model.sharded_state_dict()}, "sharded/iter_0000100")["model"])
+        model.load_state_dict(
+            dist_checkpointing.load({"model": model.sharded_state_dict()}, "sharded/iter_0000100")["model"]
+        )
         saved = {"args": args, "checkpoint_version": 3.0, "iteration": 100}
         path = with_folder(f"ranks/iter_0000100/mp_rank_{rank % 2:02}_{rank // 2:03}/model_optim_rng.pt")
         torch.save(saved | {"model": model.state_dict_for_save_checkpoint()}, path)
@@ -171,7 +176,12 @@ def meta():
     save_consolidated(2, "ranks", by_vocabulary=False)
     save_st(torch.load("one/consolidated.00.pth"), "whole.safetensors")
     for folder in ("one", "by-rows", "ranks"):
-        yield step(f"compare {folder} whole.safetensors", 0, "identical", counts={"compared": len(load_file("whole.safetensors"))})
+        yield step(
+            f"compare {folder} whole.safetensors",
+            0,
+            "identical",
+            counts={"compared": len(load_file("whole.safetensors"))},
+        )
     edit_rank("changed", "consolidated.01.pth", "layers.0.attention.wo.weight")
     yield step("compare changed one", 1, "different", entries={"layers.0.attention.wo.weight": differs()})
     edit_rank("drifted", "consolidated.01.pth", "norm.weight")

@@ -53,7 +53,9 @@ def compressed_tensors():
     from compressed_tensors.quantization import QuantizationScheme
 
     def decode(folder):
-        scheme = QuantizationScheme(**read_json(f"{folder}/config.json")["quantization_config"]["config_groups"]["group_0"])
+        scheme = QuantizationScheme(
+            **read_json(f"{folder}/config.json")["quantization_config"]["config_groups"]["group_0"]
+        )
         parts = {key: it.float() if it.dtype == torch.bfloat16 else it for key, it in stored(folder).items()}
         return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
 
@@ -97,7 +99,9 @@ def gptq():
     own = {MODULE: {"bits": 8}, "model.layers.0.mlp.up_proj": {"bits": 16}}
     exports["mixed"] = auto_round("auto_round", bits=4, group_size=32, layer_config=own)
     yield from census(exports, decode)
-    gptqmodel("gptq", bits=4, group_size=32, sym=False, format="gptq_v2", desc_act=True, act_group_aware=False)("source", "v2", SAMPLES)
+    gptqmodel("gptq", bits=4, group_size=32, sym=False, format="gptq_v2", desc_act=True, act_group_aware=False)(
+        "source", "v2", SAMPLES
+    )
     yield close("v2", says=["calibrated"])
     yield list(agrees("v2", decode("v2")))[1]
 

@@ -1,6 +1,6 @@
 """Each library's quantiser, as a function of a source folder, an output folder and token ids; and faults to plant.
 
-Needs the libraries of requirements/quantizers.txt. No GPU is needed.
+Needs the libraries of tests/recipes/quantizers.txt. No GPU is needed.
 """
 
 import contextlib

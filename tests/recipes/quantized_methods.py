@@ -140,13 +140,19 @@ def beyond_weights():
 
     save_source(model := tiny(), folder="llama")
     state, turn = model.float().state_dict(), torch.linalg.qr(torch.randn(64, 64)).Q
-    for norm, readers in {"input_layernorm": "q_ k_ v_", "post_attention": "gate_ up_", "model.norm": "lm_head"}.items():
+    for norm, readers in {
+        "input_layernorm": "q_ k_ v_",
+        "post_attention": "gate_ up_",
+        "model.norm": "lm_head",
+    }.items():
         weight = next(value for name, value in state.items() if norm in name)
         for value in (value for name, value in state.items() if any(reader in name for reader in readers.split())):
             value.copy_(value * weight @ turn)
         weight.fill_(1)
     for name, value in state.items():
-        value.copy_(value @ turn if "embed" in name else turn.T @ value if "o_proj" in name or "down" in name else value)
+        value.copy_(
+            value @ turn if "embed" in name else turn.T @ value if "o_proj" in name or "down" in name else value
+        )
     save_source(model, folder="turned")
     llmcompressor("W8A16", group_size=32)("turned", "rotated", SAMPLES)
     shutil.rmtree("turned")
@@ -162,7 +168,9 @@ def repack():
         auto_round(f"auto_{layout}", bits=4, group_size=32, sym=False)("source", layout, SAMPLES)
     yield step("compare gptq awq", 0, "equivalent", says=["both were decoded"])
     less_one = change("up_proj.qzeros", lambda words, *_: nibbles(words, lambda zeros: zeros - 1))
-    yield step(f"compare gptq {twin('less-one', 'awq', less_one)} {FLAG}", 1, "different", entries={UP: differs("shifted")})
+    yield step(
+        f"compare gptq {twin('less-one', 'awq', less_one)} {FLAG}", 1, "different", entries={UP: differs("shifted")}
+    )
 
 
 @case

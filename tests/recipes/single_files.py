@@ -57,7 +57,9 @@ def flux():
 
 def flux_agrees(one, other):
     image, text, pooled, *ids = (torch.randn(shape) for shape in [(1, 4, 4), (1, 3, 5), (1, 3), (4, 3), (3, 3)])
-    outputs = (model.eval()(image, text, pooled, torch.tensor([0.5]), *ids, torch.ones(1)).sample for model in (one, other))
+    outputs = (
+        model.eval()(image, text, pooled, torch.tensor([0.5]), *ids, torch.ones(1)).sample for model in (one, other)
+    )
     return torch.allclose(*outputs, atol=1e-5)
 
 
@@ -118,12 +120,18 @@ def ldm_unet(model):
     names, inputs, outputs = [], itertools.count(1), itertools.count()
     for at, block in enumerate(model.down_blocks):
         for layer, number in zip(range(len(block.resnets)), inputs, strict=False):
-            names += [(rf"^down_blocks\.{at}\.{kind}\.{layer}", f"input_blocks.{number}.{place}") for place, kind in KINDS]
+            names += [
+                (rf"^down_blocks\.{at}\.{kind}\.{layer}", f"input_blocks.{number}.{place}") for place, kind in KINDS
+            ]
         names.append((rf"^down_blocks\.{at}\.downsamplers\.0\.conv", f"input_blocks.{next(inputs)}.0.op"))
     for at, block in enumerate(model.up_blocks):
         for layer, number in zip(range(len(block.resnets)), outputs, strict=False):
-            names += [(rf"^up_blocks\.{at}\.{kind}\.{layer}", f"output_blocks.{number}.{place}") for place, kind in KINDS]
-        names.append((rf"^up_blocks\.{at}\.upsamplers\.0", f"output_blocks.{number}.{1 + hasattr(block, 'attentions')}"))
+            names += [
+                (rf"^up_blocks\.{at}\.{kind}\.{layer}", f"output_blocks.{number}.{place}") for place, kind in KINDS
+            ]
+        names.append(
+            (rf"^up_blocks\.{at}\.upsamplers\.0", f"output_blocks.{number}.{1 + hasattr(block, 'attentions')}")
+        )
     state = renamed(model.state_dict(), *LDM_NAMES[:-1], *names, LDM_NAMES[-1])
     assert equal_states(from_ldm(state, model), model.state_dict())
     return state

@@ -45,7 +45,9 @@ def unet(down, layers, **more):
     kinds = {"down_block_types": [f"{it}DownBlock2D" for it in down]}
     kinds["up_block_types"] = [f"{it}UpBlock2D" for it in reversed(down)]
     sizes = {"sample_size": 4, "block_out_channels": (2, 4), "norm_num_groups": 1, "attention_head_dim": 1}
-    return shaken(diffusers.UNet2DConditionModel(**kinds, **sizes, layers_per_block=layers, cross_attention_dim=4, **more))
+    return shaken(
+        diffusers.UNet2DConditionModel(**kinds, **sizes, layers_per_block=layers, cross_attention_dim=4, **more)
+    )
 
 
 def vae():
@@ -111,7 +113,9 @@ def version_1():
     save_st(with_exchanged(state, *blocks), "exchanged.safetensors")
     yield from both_ways("exchanged.safetensors", "folder", 1, "different", counts={"different": 2})
     edit(twin("folder", "linear") / "scheduler/scheduler_config.json", beta_schedule="linear")
-    assert not torch.allclose(diffusers.DDIMScheduler.from_pretrained("linear/scheduler").betas.half(), state["betas"], rtol=0.1)
+    assert not torch.allclose(
+        diffusers.DDIMScheduler.from_pretrained("linear/scheduler").betas.half(), state["betas"], rtol=0.1
+    )
     yield from both_ways("single.safetensors", "linear", 1, "different", codes=["setting"], says=["betas"])
 
 
@@ -133,7 +137,11 @@ def version_2():
 @case
 def xl():
     """SDXL has two text encoders. The second one's projection is square, and stored transposed."""
-    added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 2, "projection_class_embeddings_input_dim": 16}
+    added = {
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 2,
+        "projection_class_embeddings_input_dim": 16,
+    }
     denoiser, (autoencoder, of_vae) = unet(["", "CrossAttn"], 1, **added), vae()
     first, of_first = clip("conditioner.embedders.0.transformer.")
     second, of_second = open_clip(tf.CLIPTextModelWithProjection, "conditioner.embedders.1.model.")

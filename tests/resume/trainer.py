@@ -91,7 +91,9 @@ def misbehave(source, out, faults):
 
 def train(source, steps, out, faults):
     misbehave(source, out, faults)
-    is_from_scratch = not source or "from-scratch" in faults or ("may-start-afresh" in faults and not any(source.iterdir()))
+    is_from_scratch = (
+        not source or "from-scratch" in faults or ("may-start-afresh" in faults and not any(source.iterdir()))
+    )
     state = dict(START) if is_from_scratch else load(source)
     if "may-start-afresh" in faults and is_from_scratch:
         state["step"] = 0

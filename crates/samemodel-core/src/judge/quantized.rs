@@ -66,7 +66,8 @@ fn scaled(expected: &Tensor, actual: &Tensor, difference: &Difference) -> Option
 
 /// The two GPTQ conventions for zero points differ by one.
 fn zero_point_off_by(steps: f32, expected: &Tensor, actual: &Tensor) -> Option<Hypothesis> {
-    let scaling = actual.scaling().filter(|it| matches!(it.precision.levels, Levels::Integers) && actual.elements() > 1)?;
+    let scaling =
+        actual.scaling().filter(|it| matches!(it.precision.levels, Levels::Integers) && actual.elements() > 1)?;
     let (shape, how) = (expected.shape(), if steps > 0.0 { "small" } else { "large" });
     let shifted = scaling.scales.times(&Tensor::filled(shape, steps), Some(expected), &Groups::of_runs(shape, 1))?;
     Some(Hypothesis {

@@ -79,6 +79,10 @@ impl Config {
         stated.find(|(_, it)| it.as_object().is_some_and(|fields| !fields.is_empty()))
     }
 
+    pub fn is_quantized(&self) -> bool {
+        self.quantization().is_some()
+    }
+
     pub fn dtype_name(&self) -> Option<&str> {
         self.text("dtype")
     }

@@ -11,8 +11,8 @@ use url::{Position, Url};
 use super::{Client, HttpFile};
 
 pub fn locate(client: &Arc<Client>, url: Url) -> Result<Place> {
-    let usage = InitializerUse { client: client.clone(), first: url.clone() };
-    Ok(Place::File(usage.open_url(url)?, Folder::root(Arc::new(usage))))
+    let site = Site { client: client.clone(), first: url.clone() };
+    Ok(Place::File(site.open_url(url)?, Folder::root(Arc::new(site))))
 }
 
 /// Without the password and the query, either of which may be a secret.
@@ -21,13 +21,13 @@ pub fn name_of(url: &Url) -> String {
     url.origin().ascii_serialization() + &path
 }
 
-struct InitializerUse {
+struct Site {
     client: Arc<Client>,
     /// The file that the user named.
     first: Url,
 }
 
-impl InitializerUse {
+impl Site {
     fn url_of(&self, path: &str) -> Url {
         let mut url = self.first.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
@@ -44,7 +44,7 @@ impl InitializerUse {
     }
 }
 
-impl Store for InitializerUse {
+impl Store for Site {
     fn list(&self, _: &str) -> Result<Vec<Listed>> {
         Ok(Vec::new())
     }

@@ -181,7 +181,11 @@ impl Compute for Affine {
     fn announce(&self, region: &Region, prefetch: &mut Prefetch) {
         let (covering, columns) = self.needs(region);
         self.codes.iter().for_each(|codes| codes.announce(region, prefetch));
-        [&self.scales].into_iter().chain(&self.zeros).chain(&self.offsets).for_each(|term| term.announce(&covering, prefetch));
+        [&self.scales]
+            .into_iter()
+            .chain(&self.zeros)
+            .chain(&self.offsets)
+            .for_each(|term| term.announce(&covering, prefetch));
         columns.iter().for_each(|(tensor, region)| tensor.announce(region, prefetch));
     }
 

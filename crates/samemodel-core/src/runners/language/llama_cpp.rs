@@ -14,7 +14,7 @@ use std::{env, thread};
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_store::Endpoint;
-use samemodel_tensor::model::{Datum, Metadata};
+use samemodel_tensor::model::{Datum, Metadata, Texts};
 use serde_json::{Value, json};
 
 use super::worker::{self, Call, Worker};
@@ -140,8 +140,8 @@ fn facts_of(metadata: &Metadata) -> Facts {
     }
 }
 
-fn tokens(metadata: &Metadata) -> Option<&[Datum]> {
-    metadata.get("tokenizer.ggml.tokens")?.list()
+fn tokens(metadata: &Metadata) -> Option<&Texts> {
+    metadata.get("tokenizer.ggml.tokens")?.texts()
 }
 
 impl ModelRunner for LlamaCpp {
@@ -180,7 +180,7 @@ impl ModelRunner for LlamaCpp {
     }
 
     fn spell(&mut self, id: u32) -> Result<Option<String>> {
-        Ok(tokens(&self.metadata).and_then(|all| all.get(id as usize)?.text()).map(str::to_owned))
+        Ok(tokens(&self.metadata).and_then(|all| all.get(id as usize)).map(Into::into))
     }
 
     fn predict(&mut self, sequence: &Sequence, each: &mut dyn FnMut(Prediction) -> Result<()>) -> Result<()> {

@@ -7,12 +7,11 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::names;
-use samemodel_formats::gguf::HEAD;
 use samemodel_tensor::model::{Dtype, Tensor};
 
 use super::sides::Local;
 use crate::commands::{self, comparer::Comparer};
-use crate::loaders::Loader;
+use crate::loaders::llama_cpp::HEAD;
 use crate::options::{CompareOptions, ParityOptions};
 use crate::package::Package;
 use crate::pairing::{self, Expected, Pair, Plan, Work};
@@ -79,7 +78,7 @@ fn is_quantized(package: &Package) -> bool {
 }
 
 fn has_adapter(package: &Package) -> bool {
-    package.loaded.iter().any(|loaded| loaded.loader == Loader::Peft)
+    package.loaded.iter().any(|loaded| loaded.loader.name() == "PEFT")
 }
 
 /// `None` if a tensor that was rounded cannot be put in its source's place.
