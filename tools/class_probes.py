@@ -19,6 +19,8 @@ Values = dict[str, Any]
 LIBRARY = "", 0
 MOST_RUNS = 160
 MOST_OPEN_KEYS = 6
+#: Each longer list of layers is a new outline, so probes that double its length would never end.
+MOST_LAYERS = 256
 #: Lists of layers are cut to this length, to keep the runs quick.
 FEW = 4
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand, torch.full}
@@ -143,6 +145,8 @@ def explore(subject: Subject) -> list[Run]:
         for reason, key, value in _probes(base):
             probe = reason, key, repr(value)
             if probe in tried or probe in subject.idle or len(runs) >= MOST_RUNS:
+                continue
+            if key in counts and type(value) is int and value > MOST_LAYERS:
                 continue
             tried.add(probe)
             is_kept = not (value is None or isinstance(value, bool)) or subject.keeps(key, value)

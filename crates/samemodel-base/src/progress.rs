@@ -34,7 +34,7 @@ impl Progress {
         self.0.failed_on_headers.load(Relaxed)
     }
 
-    /// What is being done, once the work is no longer measured in bytes.
+    /// What is being done or waited for, while the work is not measured in bytes.
     pub fn step(&self) -> Option<String> {
         self.0.step.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -42,6 +42,11 @@ impl Progress {
     #[doc(hidden)]
     pub fn begin_step(&self, step: &str) {
         *self.0.step.lock().unwrap_or_else(PoisonError::into_inner) = Some(step.to_owned());
+    }
+
+    #[doc(hidden)]
+    pub fn end_step(&self) {
+        self.0.step.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
     /// Ends the job soon, with the verdict `error`.

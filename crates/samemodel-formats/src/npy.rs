@@ -94,7 +94,11 @@ fn read_value(name: &str, file: &Bytes) -> Result<Value> {
     let data_start = header_start + header_len;
     let Some(element) = ElementType::parse(descriptor) else {
         if descriptor.get(1..2).is_some_and(|kind| "US".contains(kind)) {
-            let text = file.read_vec(data_start, file.len() - data_start, limits::NAME_BYTES)?;
+            let mut text = file.read_vec(data_start, file.len() - data_start, limits::NAME_BYTES)?;
+            if descriptor.starts_with(">U") {
+                text.chunks_exact_mut(4).for_each(<[u8]>::reverse);
+            }
+            let descriptor = descriptor.replace(">U", "<U");
             let layout = format!("{descriptor} {is_fortran} {shape:?}").into_bytes();
             return Ok(Value::Plain(Plain::Bytes([layout, text].concat().into())));
         }

@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
+use samemodel_base::progress::Progress;
 use serde_json::Value;
-use ureq::Agent;
 use ureq::http::Request;
+use ureq::tls::RootCerts;
 use url::{Host, Url};
 
-use crate::http;
+use crate::http::{self, Connections};
 
 #[derive(Clone)]
 pub struct Endpoint {
     /// As the user gave it.
     url: Url,
     key: Option<String>,
-    agent: Agent,
 }
 
 impl Endpoint {
@@ -28,23 +28,19 @@ impl Endpoint {
         let url = Url::parse(location.to_str()?).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
         let path = url.path().trim_end_matches('/');
         let key = std::env::var("SAMEMODEL_API_KEY").ok().map(|key| key.trim().to_owned());
-        (path.is_empty() || path.ends_with("/v1")).then(|| Self::new(url.clone(), key))
+        (path.is_empty() || path.ends_with("/v1")).then(|| Self { url: url.clone(), key })
     }
 
     pub fn on_loopback(port: u16, key: String) -> Self {
-        Self::new(Url::parse(&format!("http://127.0.0.1:{port}")).expect("this is an address"), Some(key))
+        Self { url: Url::parse(&format!("http://127.0.0.1:{port}")).expect("this is an address"), key: Some(key) }
     }
 
-    fn new(url: Url, key: Option<String>) -> Self {
-        let is_loopback = match url.host() {
+    fn is_loopback(&self) -> bool {
+        match self.url.host() {
             Some(Host::Ipv4(address)) => address.is_loopback(),
             Some(Host::Ipv6(address)) => address.is_loopback(),
             host => host == Some(Host::Domain("localhost")),
-        };
-        let config = Agent::config_builder().tls_config(http::tls()).http_status_as_error(false).max_redirects(0);
-        // A server may close a connection at any time, and a call is not sent twice.
-        let config = config.max_idle_connections(0);
-        Self { url, key, agent: if is_loopback { config.proxy(None) } else { config }.build().into() }
+        }
     }
 
     pub fn name(&self) -> String {
@@ -57,7 +53,16 @@ impl Endpoint {
     }
 
     /// Posts `body`, or else gets. `path` starts above `/v1`. An answer that is no JSON comes as a string.
-    pub fn send(&self, path: &str, body: Option<&Value>, timeout: Duration) -> Result<(u16, Value)> {
+    pub fn send(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+        timeout: Duration,
+        progress: &Progress,
+    ) -> Result<(u16, Value)> {
+        // A server may close an idle connection at any time, and a call is not sent twice, so each has its own.
+        let connections = Connections::new(timeout, RootCerts::PlatformVerifier, progress)?;
+        let agent = if self.is_loopback() { &connections.direct } else { connections.to(&self.url) };
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/').trim_end_matches("/v1")));
         url.set_fragment(None);
@@ -67,8 +72,8 @@ impl Endpoint {
         }
         let answer = || -> std::result::Result<_, ureq::Error> {
             let response = match body {
-                Some(body) => self.run(request.method("POST").body(body.to_string())?, timeout),
-                None => self.run(request.body(())?, timeout),
+                Some(body) => agent.run(request.method("POST").body(body.to_string())?),
+                None => agent.run(request.body(())?),
             }?;
             let status = response.status().as_u16();
             Ok((status, response.into_body().into_with_config().limit(limits::DOCUMENT_BYTES.most).read_to_vec()?))
@@ -78,13 +83,5 @@ impl Endpoint {
         })?;
         let text = String::from_utf8_lossy(&bytes);
         Ok((status, serde_json::from_str(&text).unwrap_or_else(|_| text.into())))
-    }
-
-    fn run(
-        &self,
-        request: Request<impl ureq::AsSendBody>,
-        timeout: Duration,
-    ) -> std::result::Result<ureq::http::Response<ureq::Body>, ureq::Error> {
-        self.agent.run(self.agent.configure_request(request).timeout_global(Some(timeout)).build())
     }
 }

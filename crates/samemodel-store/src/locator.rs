@@ -8,7 +8,7 @@ use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::progress::Progress;
 use url::Url;
 
-use super::bucket::s3_name;
+use super::bucket_address::{BucketAddress, Provider};
 use super::http::{self, Client, Settings};
 use super::hub::{self, Address, PullRequest};
 
@@ -34,9 +34,9 @@ impl Locator {
     fn client(&self) -> Result<Arc<Client>> {
         let connect = |mut settings: Settings| {
             settings.hashes_cache = self.hashes_cache;
-            Arc::new(Client::new(settings, self.progress.clone()))
+            Client::new(settings, self.progress.clone()).map(Arc::new)
         };
-        self.client.get_or_init(|| Settings::from_environment(self.use_token).map(connect)).clone()
+        self.client.get_or_init(|| Settings::from_environment(self.use_token).and_then(connect)).clone()
     }
 
     pub fn locate(&self, location: &Path) -> Result<Place> {
@@ -49,18 +49,32 @@ impl Locator {
             Some(("https" | "http", _)) => {
                 let url =
                     Url::parse(text).map_err(|why| Fault::error(Code::Usage, format!("Not a web address: {why}.")))?;
+                if let Some(address) = BucketAddress::of_url(&url).filter(|_| cfg!(feature = "buckets")) {
+                    return self.locate_in_bucket(&address);
+                }
                 let client = self.client()?;
                 match Address::of_url(&url, &client.settings) {
                     Some(address) => hub::locate(&client, address),
                     None => http::locate(&client, url),
                 }
             }
-            #[cfg(feature = "s3")]
-            Some(("s3", rest)) => crate::s3::locate(rest, &self.progress),
-            #[cfg(not(feature = "s3"))]
-            Some(("s3", _)) => Err(Fault::error(Code::Unsupported, "This build lacks the Cargo feature `s3`.")),
+            Some((scheme, rest)) if let Some(provider) = Provider::of_scheme(scheme) => {
+                let advice = "Credentials go in the environment or a profile.";
+                let message = format!("Such an address has the form {scheme}://bucket/key. {advice}");
+                self.locate_in_bucket(&BucketAddress::parse(provider, rest).ok_or(Fault::error(Code::Usage, message))?)
+            }
             _ => local::locate(location),
         }
+    }
+
+    #[cfg(feature = "buckets")]
+    fn locate_in_bucket(&self, address: &BucketAddress) -> Result<Place> {
+        crate::buckets::locate(address, &self.progress)
+    }
+
+    #[cfg(not(feature = "buckets"))]
+    fn locate_in_bucket(&self, _: &BucketAddress) -> Result<Place> {
+        Err(Fault::error(Code::Unsupported, "This build lacks the Cargo feature `buckets`."))
     }
 
     pub fn pull_request(&self, repository_or_url: &str, number: Option<u64>) -> Result<PullRequest> {
@@ -71,8 +85,10 @@ impl Locator {
 /// A location as a report may show it.
 pub fn without_secrets(location: &Path) -> String {
     let text = location.display().to_string();
-    if let Some(address) = text.strip_prefix("s3://") {
-        return s3_name(address);
+    if let Some((scheme, address)) = text.split_once("://")
+        && let Some(provider) = Provider::of_scheme(scheme)
+    {
+        return provider.name_of(address);
     }
     let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "https" | "http"));
     url.map_or(text, |url| http::name_of(&url))

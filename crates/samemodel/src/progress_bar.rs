@@ -30,19 +30,20 @@ fn draw(progress: &Progress, finished: &Receiver<()>) {
     if !is_running_after(DELAY) {
         return;
     }
-    let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left{msg}");
-    let bar = ProgressBar::new(0).with_style(style.expect("the template is valid"));
+    let [of_bytes, of_steps] =
+        ["{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left{msg}", "{spinner} {elapsed} {wide_msg}"]
+            .map(|template| ProgressStyle::with_template(template).expect("the template is valid"));
+    let bar = ProgressBar::new(0);
     while is_running_after(REFRESH) {
+        let (style, message) = match (progress.step(), progress.failed_on_headers()) {
+            (Some(step), _) => (&of_steps, step),
+            (None, 0) => (&of_bytes, String::new()),
+            (None, failed) => (&of_bytes, format!("; already different: {failed} by name or shape")),
+        };
+        bar.set_style(style.clone());
         bar.set_length(progress.total());
         bar.set_position(progress.done());
-        if let Some(step) = progress.step() {
-            bar.set_style(
-                ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("the template is valid"),
-            );
-            bar.set_message(step);
-        } else if let failed @ 1.. = progress.failed_on_headers() {
-            bar.set_message(format!("; already different: {failed} by name or shape"));
-        }
+        bar.set_message(message);
     }
     bar.finish_and_clear();
 }

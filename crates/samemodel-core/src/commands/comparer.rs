@@ -10,7 +10,7 @@ use crate::judge::{self, PairResult, Task, loadable, noise_schedule, other_files
 use crate::loaders::{Megatron, llama_cpp};
 use crate::package::{Layout, Package};
 use crate::pairing::rules::Rules;
-use crate::pairing::{self, Loaders, Plan, Policy, discovery, quantized};
+use crate::pairing::{self, Loaders, Plan, Policy, Work, discovery, quantized};
 use crate::parts::{Diagnosis, Measurements, Part};
 use crate::report::{Finding, Proof, Report};
 use crate::settings::{self, Allowances};
@@ -25,6 +25,8 @@ pub(super) struct Comparer<'a> {
     tolerance: Tolerance,
     /// A folder was decoded as its `quantization_config` says.
     has_decoded: bool,
+    /// Megatron's args were compared with a config, and stand in for that side's settings files.
+    has_translated: bool,
     pub ignored_settings: Vec<String>,
     pub meter: Meter,
     pub locator: Locator,
@@ -45,6 +47,7 @@ impl<'a> Comparer<'a> {
             rules: options.read_rules()?,
             tolerance: options.tolerance()?,
             has_decoded: false,
+            has_translated: false,
             ignored_settings: options.ignore_setting.clone(),
             meter,
             locator,
@@ -91,7 +94,7 @@ impl<'a> Comparer<'a> {
     }
 
     /// Gives `model` transformers' names, if it has Megatron's and `other` has not.
-    pub fn translate_megatron(&self, model: &mut Model, other: &Package, report: &mut Report) -> Result<()> {
+    pub fn translate_megatron(&mut self, model: &mut Model, other: &Package, report: &mut Report) -> Result<()> {
         let shape = |ending| other.model.tensors().find(|(name, _)| name.ends_with(ending)).map(|(_, it)| it.shape());
         let Some(megatron) = Megatron::of(model, other.config()) else { return Ok(()) };
         if shape("self_attn.q_proj.weight").is_some() && !self.has_rules_for(model) {
@@ -99,6 +102,7 @@ impl<'a> Comparer<'a> {
             report.findings.extend(megatron.translate(model, rows)?);
             if !self.options.weights_only {
                 report.findings.extend(megatron.compare_settings(&self.ignored_settings));
+                self.has_translated = true;
             }
         }
         Ok(())
@@ -122,6 +126,9 @@ impl<'a> Comparer<'a> {
         let mut results = self.judge(&plan, own_part.tasks(&plan.pairs, self.tolerance), models)?;
         if self.is_training_run || plan.keys == [None, None] && models.into_iter().rev().all(training::is_checkpoint) {
             training::label(results.iter_mut().map(|result| &mut result.entry), models);
+        }
+        for result in results.iter_mut().filter(|result| result.has_failed()) {
+            result.entry.shard = shard_of(&plan.pairs[result.task.pair].work, [source, export]);
         }
         let is_first_to_fail = match results.iter().any(PairResult::has_failed) {
             true if failed_on_headers > 0 => own_part.is_first(),
@@ -215,6 +222,9 @@ impl<'a> Comparer<'a> {
             }
         }
         report.findings.extend(settings::compare_stored([&source.model.settings, &export.model.settings], &allowances));
+        if self.has_translated && (source.config().is_none() || export.config().is_none()) {
+            return Ok(());
+        }
         if let Some(findings) = settings::frameworks::compare([&source.model, &export.model], &self.ignored_settings) {
             enter_settings(findings, report);
         }
@@ -259,6 +269,16 @@ impl<'a> Comparer<'a> {
         };
         llama_cpp::compare(folder, metadata, is_source, &self.ignored_settings)
     }
+}
+
+fn shard_of(work: &Work, [source, export]: [&Package; 2]) -> Option<Box<str>> {
+    let (package, value) = match work {
+        Work::Compare { actual, .. } | Work::Extra(actual) => (export, actual),
+        Work::Missing(value) => (source, value),
+        _ => return None,
+    };
+    let file = value.tensor()?.storage().filter(|_| package.is_sharded())?.name();
+    file.rsplit(['/', '\\']).next().map(Into::into)
 }
 
 fn enter_settings(findings: Vec<Finding>, report: &mut Report) {

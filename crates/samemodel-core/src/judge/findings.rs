@@ -46,6 +46,10 @@ fn of_group(group: &[&PairResult]) -> Finding {
     if has_telling_figures {
         message += &figures(&group.iter().filter_map(|result| result.entry.stats.as_deref()).collect_vec());
     }
+    let shards = group.iter().filter_map(|result| result.entry.shard.as_deref()).unique().collect_vec();
+    if !shards.is_empty() {
+        message += &format!("; in {}", names::first_few(&shards));
+    }
     let code = entry.cause.map_or_else(|| entry.status.code(), Cause::code);
     if entry.status == Status::Unread { Finding::error(code, message) } else { Finding::different(code, message) }
 }

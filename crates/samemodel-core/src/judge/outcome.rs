@@ -69,6 +69,7 @@ impl<'a> Outcome<'a> {
             source: sources.clone().next(),
             sources: if pair.sources.len() > 1 { sources.collect() } else { Vec::new() },
             export: pair.export.map(str::to_owned),
+            shard: None,
             status: Status::Different,
             via: pair.via.clone(),
             cause: None,

@@ -124,6 +124,10 @@ impl Package {
         Some(Finding::broken(Code::IndexMetadata, message))
     }
 
+    pub fn is_sharded(&self) -> bool {
+        self.formats.len() > 1
+    }
+
     /// Whether the tensors may be laid out as a model holds them in memory, and not as it is saved.
     pub fn may_be_state_dict(&self) -> bool {
         !self.formats.contains(&"safetensors")

@@ -49,7 +49,9 @@ pub fn is_optimizer_state(item: &Item) -> bool {
         .rsplit_once('.')
         .is_some_and(|(parent, number)| names::last_segment(parent) == "state" && number.parse::<u64>().is_ok());
     let is_slot = container.split('.').any(|segment| segment == "state") && is_among(OPTIMIZER_SLOTS, last);
-    let is_under_slot = container.split('.').any(|segment| segment != "step" && is_among(OPTIMIZER_SLOTS, segment));
+    // Optax keeps whole trees of parameters under `opt_state`.
+    let is_slot_tree = |segment| segment == "opt_state" || segment != "step" && is_among(OPTIMIZER_SLOTS, segment);
+    let is_under_slot = container.split('.').any(is_slot_tree);
     is_under_slot || !is_among(WEIGHT_NAMES, last) && (is_numbered || is_slot || has_any(OPTIMIZER_WORDS, container))
 }
 

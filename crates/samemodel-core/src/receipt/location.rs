@@ -16,6 +16,13 @@ pub fn is_absolute(path: &str) -> bool {
     path.starts_with(['/', '\\']) || path.as_bytes().get(1) == Some(&b':')
 }
 
+/// `path` as `D:/folder`, if it starts at a drive. No relative path leads from one drive of Windows to another. A
+/// network path is none, since opening one that a stranger's receipt names would sign in there.
+pub fn on_a_drive(path: &str) -> Option<String> {
+    let path = path.strip_prefix(r"\\?\").unwrap_or(path).replace('\\', "/");
+    matches!(path.as_bytes(), [letter, b':', b'/', ..] if letter.is_ascii_alphabetic()).then_some(path)
+}
+
 pub fn join(folder: &str, path: &str) -> String {
     if folder == "." { path.to_owned() } else { format!("{}/{path}", folder.trim_end_matches('/')) }
 }
@@ -36,7 +43,7 @@ pub fn from_receipt(receipt: &Path, folder: &str) -> Result<String> {
     let resolvers: [fn(&Path) -> std::io::Result<PathBuf>; 2] = [|it| std::path::absolute(it), Path::canonicalize];
     let mut ways = resolvers.iter().filter_map(|resolve| Some(way(&resolve(start).ok()?, &resolve(goal).ok()?)));
     let arrives = |way: &String| !is_absolute(way) && start.join(way).canonicalize().is_ok_and(|it| it == real_goal);
-    ways.find(arrives).ok_or_else(|| {
+    ways.find(arrives).or_else(|| on_a_drive(real_goal.to_str()?)).ok_or_else(|| {
         let message = format!("No relative path leads from {} to {folder}. Save it nearer.", receipt.display());
         Fault::error(Code::Output, message)
     })
@@ -63,4 +70,17 @@ fn steps(absolute: &Path) -> Vec<Component<'_>> {
 
 fn with_slashes<'a>(steps: impl Iterator<Item = Component<'a>>) -> String {
     steps.filter(|step| *step != Component::CurDir).map(|step| step.as_os_str().to_string_lossy()).join("/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_path_from_a_drive_is_stored_whole() {
+        assert_eq!(on_a_drive(r"\\?\D:\models\net").as_deref(), Some("D:/models/net"));
+        for path in [r"\\?\UNC\host\share", r"\\host\share", "/models/net", "D:net"] {
+            assert_eq!(on_a_drive(path), None, "{path}");
+        }
+    }
 }

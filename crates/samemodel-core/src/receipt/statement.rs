@@ -93,7 +93,8 @@ impl ModelRecord {
     fn stray_path(&self) -> Option<&String> {
         let leads_out = |path: &&String| location::is_absolute(path) || path.split(['/', '\\']).any(|it| it == "..");
         let mut paths = self.files.iter().map(|file| &file.path).chain(&self.file).chain(&self.part);
-        self.folder.as_ref().filter(|folder| location::is_absolute(folder)).or(paths.find(leads_out))
+        let is_foreign = |folder: &&String| location::is_absolute(folder) && location::on_a_drive(folder).is_none();
+        self.folder.as_ref().filter(is_foreign).or(paths.find(leads_out))
     }
 
     /// What a signature is checked against.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::{escaped, text};
-use crate::report::Report;
+use crate::report::{Report, Verdict};
 
 /// Keeps a comment far below the size limit of code hosting sites.
 const FINDINGS_SHOWN: usize = 30;
@@ -30,6 +30,7 @@ impl Display for Markdown<'_> {
         let Report { command, verdict, passed, counts, inputs, findings, .. } = self.0;
         let (advice, findings): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.is_closing_advice());
         let heading = match (advice.is_empty(), passed) {
+            _ if *verdict == Verdict::Error => "No verdict",
             (false, true) => "Safe to merge",
             (false, false) => "Do not merge",
             (true, true) => "Passed",

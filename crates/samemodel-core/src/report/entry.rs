@@ -163,6 +163,9 @@ pub struct Entry {
     /// The flag or smallest tolerance under which it would pass, for display.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<String>,
+    /// For a failure in a model of several files: the export's file that holds it or, if it is missing, the source's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Box<str>>,
     /// The kind of state, when two training checkpoints are compared.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<super::StateKind>,
@@ -181,6 +184,7 @@ impl Entry {
             stats: None,
             quantized: None,
             passes_with: None,
+            shard: None,
             kind: None,
         }
     }

@@ -7,6 +7,7 @@ mod inventory;
 mod scope;
 mod state;
 
+use itertools::Itertools;
 use samemodel_base::fault::Code;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -185,6 +186,13 @@ impl Report {
             Verdict::Error => 2,
             _ => 1,
         }
+    }
+
+    /// `--allow-cast` or `--allow-quantized`, if that flag would pass every entry that failed.
+    pub fn passes_with(&self) -> Option<&str> {
+        let mut flags =
+            self.entries.iter().filter(|entry| entry.has_failed()).map(|entry| entry.passes_with.as_deref());
+        flags.all_equal_value().ok()?.filter(|flag| flag.starts_with("--allow-"))
     }
 
     /// A report to fill in. It fails until it is concluded.

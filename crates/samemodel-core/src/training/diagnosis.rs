@@ -11,6 +11,7 @@ use crate::pairing::training_state::is_among;
 use crate::report::{Entry, StateKind, Status};
 
 const COUNTERS: &str = "step steps t count iterations";
+const RATES: &str = "lr learning_rate";
 /// The state of a scheduler that depends on the loss.
 const FOLLOWS_THE_LOSS: &str = "best num_bad_epochs cooldown_counter";
 
@@ -53,7 +54,7 @@ impl State<'_> {
 
     /// The optimizer's accumulated state, as opposed to its hyperparameters.
     fn moments(&self) -> impl Iterator<Item = &Entry> {
-        let is_learnt = |entry: &&Entry| !entry.name().contains("param_groups") && !entry.name().ends_with(".state");
+        let is_learnt = |entry: &&Entry| !is_hyperparameter(entry) && !entry.name().ends_with(".state");
         self.of(StateKind::Optimizer).filter(is_learnt).filter(|entry| entry.status != Status::Ignored)
     }
 
@@ -68,7 +69,7 @@ impl State<'_> {
         let last = names::last_segment(entry.name());
         match entry.kind {
             _ if entry.status != Status::Different => true,
-            Some(StateKind::Optimizer) if entry.name().contains("param_groups") => {
+            Some(StateKind::Optimizer) if is_hyperparameter(entry) => {
                 !self.of(StateKind::Scheduler).any(Entry::has_failed)
                     && !self.of(StateKind::Step).any(Entry::has_failed)
             }
@@ -112,6 +113,10 @@ impl State<'_> {
     }
 }
 
+fn is_hyperparameter(entry: &Entry) -> bool {
+    entry.name().contains("param_groups") || is_among(RATES, names::last_segment(entry.name()))
+}
+
 fn by_kind<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (StateKind, Vec<&'a Entry>)> {
     let groups = entries.iter().filter_map(|&entry| Some((entry.kind?, entry))).into_group_map();
     groups.into_iter().sorted_by_key(|(kind, _)| *kind)
@@ -120,7 +125,7 @@ fn by_kind<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (StateKind, Vec<&'
 fn not_restored(kind: StateKind, entries: &[&Entry]) -> String {
     let names: Vec<_> = entries.iter().map(|entry| entry.name()).collect();
     let (label, advice) = match kind {
-        StateKind::Optimizer if names.iter().all(|name| name.ends_with(".lr")) => {
+        StateKind::Optimizer if names.iter().all(|name| is_among(RATES, names::last_segment(name))) => {
             ("learning rate", " Save and load the scheduler, and plan it for the same total in every run.")
         }
         StateKind::Scheduler => (kind.label(), " Load it, and plan it for the same total in every run."),

@@ -127,6 +127,8 @@ impl Partitions {
         let model = crate::read(file)?.model;
         let key = if stage == 3 { "fp32_flat_groups" } else { "single_partition_of_fp32_groups" };
         let groups = model.items.iter().filter(starts_with(format!("optimizer_state_dict.{key}")));
+        // DeepSpeed sets attributes on these tensors.
+        let groups = groups.filter(|item| !item.incidental);
         let groups = groups.map(|item| item.tensor().filter(|it| it.is_readable() && it.shape().len() == 1).cloned());
         let groups = groups.collect::<Option<Vec<_>>>().filter(|groups| !groups.is_empty());
         let groups =

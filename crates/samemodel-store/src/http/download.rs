@@ -11,17 +11,23 @@ use url::Url;
 
 use super::refusal;
 use super::retry::{Backoff, Setback};
-use super::{Client, Reply, WORTH_DRAINING, drain};
+use super::{Client, Reply, WORTH_DRAINING, Wanted, drain};
 
 const MOST_PARKED: usize = 16;
 /// How many times over a file may be sent by a server that ignores `Range`, beyond the allowance.
 const MOST_PASSES: u64 = 16;
 const WASTE_ALLOWANCE: u64 = 1 << 30;
 
+/// Where a file's address last led, which may be signed, and expire. All readers of the file share it.
+pub type Resolved = Arc<Mutex<Option<Url>>>;
+
 pub struct HttpFile {
     client: Arc<Client>,
     name: String,
     url: Url,
+    resolved: Resolved,
+    /// What the Hub's listing gave for a file that may be replaced.
+    xet_hash: Option<String>,
     len: u64,
     /// What every answer must repeat, for an address that does not pin its content.
     version: Option<OnceLock<String>>,
@@ -30,8 +36,6 @@ pub struct HttpFile {
 
 #[derive(Default)]
 struct State {
-    /// Where `url` last led. It may be signed, and expire.
-    shortcut: Option<Url>,
     /// Unfinished answers from a server that ignores `Range`, which a later read may continue.
     parked: Vec<Answer>,
     wasted: u64,
@@ -55,9 +59,14 @@ fn extent(reply: &Reply) -> Option<(Range<u64>, u64)> {
 }
 
 impl HttpFile {
-    /// A file whose address names one content for ever.
-    pub fn pinned(client: Arc<Client>, name: String, url: Url, len: u64) -> Self {
-        Self { client, name, url, len, version: None, state: Mutex::default() }
+    /// A file on the Hub whose address names one content for ever.
+    pub fn pinned(client: Arc<Client>, name: String, url: Url, len: u64, resolved: Resolved) -> Self {
+        Self { client, name, url, resolved, xet_hash: None, len, version: None, state: Mutex::default() }
+    }
+
+    /// For a file in one of the Hub's buckets, which have no revisions.
+    pub fn replaceable(self, xet_hash: String) -> Self {
+        Self { xet_hash: Some(xet_hash), version: Some(OnceLock::new()), ..self }
     }
 
     /// Asks for the length of any other file.
@@ -68,10 +77,11 @@ impl HttpFile {
             416 => Some(0),
             _ => return Err(refusal(&client, &reply, &name)),
         };
-        let file = Self { version: Some(OnceLock::new()), ..Self::pinned(client, name, url, len.unwrap_or(0)) };
+        let resolved = Arc::new(Mutex::new(Some(reply.url.clone())));
+        let file =
+            Self { version: Some(OnceLock::new()), ..Self::pinned(client, name, url, len.unwrap_or(0), resolved) };
         len.ok_or_else(|| file.unusable("does not say how long the file is"))?;
         file.check_version(&reply)?;
-        file.state().shortcut = Some(reply.url.clone());
         reply.discard();
         Ok(file)
     }
@@ -92,28 +102,50 @@ impl HttpFile {
     fn check_version(&self, reply: &Reply) -> Result<()> {
         let found = reply.header("etag").or(reply.header("last-modified")).unwrap_or_default();
         if self.version.as_ref().is_some_and(|version| version.get_or_init(|| found.to_owned()) != found) {
-            return Err(Fault::error(Code::Changed, format!("{} changed while it was read. Run again.", self.name)));
+            return Err(self.changed());
         }
         Ok(())
     }
 
+    fn changed(&self) -> Fault {
+        Fault::error(Code::Changed, format!("{} changed while it was read. Run again.", self.name))
+    }
+
+    /// The file was there when it was opened, so its absence must not pass for a fact about the model.
+    fn refused(&self, reply: &Reply) -> Fault {
+        let fault = refusal(&self.client, reply, &self.name);
+        if fault.code == Code::NotFound { Fault { code: Code::Network, ..fault } } else { fault }
+    }
+
+    /// Asks for no range, since the Hub may sign its answer for that range alone. Other readers wait meanwhile.
+    fn resolve(&self, expired: Option<&Url>) -> Result<Url> {
+        let mut resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(url) = resolved.as_ref().filter(|&url| Some(url) != expired) {
+            return Ok(url.clone());
+        }
+        // An address elsewhere may be signed for GET alone.
+        if !self.client.settings.is_resolver(&self.url) {
+            return Ok(resolved.insert(self.url.clone()).clone());
+        }
+        let reply = self.client.ask(&self.url, Wanted::Location, &self.name)?;
+        if reply.status() >= 400 {
+            return Err(self.refused(&reply));
+        }
+        if self.xet_hash.as_deref().zip(reply.header("x-xet-hash")).is_some_and(|(listed, found)| listed != found) {
+            return Err(self.changed());
+        }
+        Ok(resolved.insert(reply.url).clone())
+    }
+
     fn request(&self, range: &Range<u64>) -> Result<Reply> {
         let is_content = |reply: &Reply| matches!(reply.status(), 200 | 206);
-        let shortcut = self.state().shortcut.clone();
-        if let Some(url) = shortcut {
-            let reply = self.client.get(&url, Some(range), &self.name)?;
-            if is_content(&reply) {
-                return Ok(reply);
-            }
+        let url = self.resolve(None)?;
+        let reply = self.client.get(&url, Some(range), &self.name)?;
+        if is_content(&reply) {
+            return Ok(reply);
         }
-        let reply = self.client.get(&self.url, Some(range), &self.name)?;
-        if !is_content(&reply) {
-            // The file was there when it was opened, so its absence must not pass for a fact about the model.
-            let fault = refusal(&self.client, &reply, &self.name);
-            return Err(if fault.code == Code::NotFound { Fault { code: Code::Network, ..fault } } else { fault });
-        }
-        self.state().shortcut = Some(reply.url.clone());
-        Ok(reply)
+        let reply = self.client.get(&self.resolve(Some(&url))?, Some(range), &self.name)?;
+        if is_content(&reply) { Ok(reply) } else { Err(self.refused(&reply)) }
     }
 
     /// An answer that holds the start of `range`.
@@ -164,7 +196,8 @@ impl HttpFile {
 impl Source for HttpFile {
     /// A tag says nothing across addresses.
     fn version(&self) -> Option<String> {
-        self.version.as_ref()?.get().filter(|tag| !tag.is_empty()).map(|tag| format!("{} {tag}", self.name))
+        let tag = self.xet_hash.as_ref().or(self.version.as_ref()?.get());
+        tag.filter(|tag| !tag.is_empty()).map(|tag| format!("{} {tag}", self.name))
     }
 
     fn open(self: Arc<Self>, range: Range<u64>) -> Result<Box<dyn Stream>> {

@@ -1,6 +1,8 @@
 //! HTTP: redirects, retries, and where the token may go.
 
+mod connections;
 mod download;
+mod proxies;
 mod refusal;
 mod retry;
 mod settings;
@@ -12,25 +14,25 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use download::HttpFile;
+pub use connections::Connections;
+pub use download::{HttpFile, Resolved};
 pub use refusal::refusal;
 use retry::{Backoff, Setback};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::limits;
 use samemodel_base::progress::Progress;
 pub use settings::Settings;
-#[cfg(feature = "s3")]
-pub use settings::{in_home, path_variable};
+#[cfg(feature = "buckets")]
+pub use settings::{in_home, path_variable, variable};
+use ureq::Body;
 use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::tls::RootCerts;
 use url::Url;
 pub use web::{locate, name_of};
 
 use samemodel_base::bytes::remote::Blocks;
 
 const MOST_REDIRECTS: usize = 20;
-const MOST_IDLE_CONNECTIONS: usize = 64;
 /// Reading this much that is not wanted costs less than a new connection.
 const WORTH_DRAINING: u64 = 64 << 10;
 
@@ -38,7 +40,7 @@ const WORTH_DRAINING: u64 = 64 << 10;
 pub struct Client {
     pub settings: Settings,
     pub blocks: Arc<Blocks>,
-    agent: Agent,
+    connections: Connections,
     pub progress: Progress,
     has_been_answered: AtomicBool,
     /// Once one request has run out of retries, the others need not.
@@ -70,48 +72,36 @@ fn drain(body: impl Read) {
     io::copy(&mut body.take(WORTH_DRAINING + 1), &mut io::sink()).ok();
 }
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than AWS-LC")]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
-pub fn tls() -> TlsConfig {
-    let config = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    config.unversioned_rustls_crypto_provider(Arc::new(cryptography())).build()
+/// What is asked of an address.
+#[derive(Clone, Copy)]
+enum Wanted<'a> {
+    Content(Option<&'a Range<u64>>),
+    /// Where its content is. The first redirect that does not lead to the Hub's `resolve` again is the answer.
+    Location,
 }
 
 impl Client {
-    pub fn new(settings: Settings, progress: Progress) -> Self {
-        let patience: Option<Duration> = Some(settings.timeout);
-        let config = Agent::config_builder()
-            .tls_config(tls())
-            .user_agent(concat!("samemodel/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .max_idle_connections(MOST_IDLE_CONNECTIONS)
-            .max_idle_connections_per_host(MOST_IDLE_CONNECTIONS)
-            .output_buffer_size(16 << 10)
-            .timeout_resolve(patience)
-            .timeout_connect(patience)
-            .timeout_per_write(patience)
-            .timeout_per_read(patience);
-        Self {
+    pub fn new(settings: Settings, progress: Progress) -> Result<Self> {
+        Ok(Self {
+            connections: Connections::new(settings.timeout, RootCerts::PlatformVerifier, &progress)?,
             settings,
             blocks: Arc::default(),
-            agent: config.build().into(),
             progress,
             has_been_answered: AtomicBool::new(false),
             given_up: OnceLock::new(),
-        }
+        })
     }
 
     /// The first answer that is neither a redirect nor worth retrying. `subject` names what is asked for.
     pub fn get(&self, url: &Url, range: Option<&Range<u64>>, subject: &str) -> Result<Reply> {
+        self.ask(url, Wanted::Content(range), subject)
+    }
+
+    fn ask(&self, url: &Url, wanted: Wanted, subject: &str) -> Result<Reply> {
         let mut backoff = Backoff::default();
         loop {
             self.check_still_wanted()?;
-            match self.follow(url.clone(), range) {
+            match self.follow(url.clone(), wanted) {
                 Ok(reply) => return Ok(reply),
                 Err(setback) => self.recover(&mut backoff, &setback, subject)?,
             }
@@ -131,19 +121,23 @@ impl Client {
         }
     }
 
-    fn follow(&self, mut url: Url, range: Option<&Range<u64>>) -> std::result::Result<Reply, Setback> {
+    fn follow(&self, mut url: Url, wanted: Wanted) -> std::result::Result<Reply, Setback> {
         for _ in 0..=MOST_REDIRECTS {
-            let mut request = self.agent.get(url.as_str());
-            if let Some(range) = range {
-                request = request.header("Range", format!("bytes={}-{}", range.start, range.end - 1));
-            }
+            let agent = self.connections.to(&url);
+            let mut request = match wanted {
+                Wanted::Location => agent.head(url.as_str()),
+                Wanted::Content(None) => agent.get(url.as_str()),
+                Wanted::Content(Some(Range { start, end })) => {
+                    agent.get(url.as_str()).header("Range", format!("bytes={start}-{}", end - 1))
+                }
+            };
             if let Some(token) = self.settings.token_for(&url) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             let response = request.call().map_err(|error| Setback::of_error(error, &url))?;
             self.has_been_answered.store(true, Relaxed);
             let reply = Reply { url, response };
-            if let Some(setback) = Setback::of_reply(&reply) {
+            if let Some(setback) = Setback::of_reply(&reply, self.settings.may_sign_in) {
                 return Err(setback);
             }
             let is_redirect = matches!(reply.status(), 301..=303 | 307 | 308);
@@ -151,6 +145,9 @@ impl Client {
             let is_as_safe = |next: &Url| next.scheme() == "https" || next.scheme() == reply.url.scheme();
             let next = reply.url.join(location).ok().filter(is_as_safe);
             url = next.ok_or_else(|| Setback::lasting(&reply.url, "redirected to an address that is not HTTPS"))?;
+            if matches!(wanted, Wanted::Location) && !self.settings.is_resolver(&url) {
+                return Ok(Reply { url, ..reply });
+            }
             reply.discard();
         }
         Err(Setback::lasting(&url, "redirected too many times"))
@@ -164,6 +161,7 @@ impl Client {
     /// Waits until the next try is due, or fails if there is to be none.
     fn recover(&self, backoff: &mut Backoff, setback: &Setback, subject: &str) -> Result<()> {
         const STEP: Duration = Duration::from_millis(50);
+        self.check_still_wanted()?;
         let Some(mut wait) = backoff.next(setback, self.has_been_answered.load(Relaxed)) else {
             let message = format!("{subject} could not be read: {}. {}", setback.what, setback.advice);
             return Err(self
@@ -173,9 +171,11 @@ impl Client {
         };
         while !wait.is_zero() {
             self.check_still_wanted()?;
+            self.progress.begin_step(&format!("Waiting {:.0} s, since {}", wait.as_secs_f64().ceil(), setback.what));
             std::thread::sleep(wait.min(STEP));
             wait = wait.saturating_sub(STEP);
         }
+        self.progress.end_step();
         Ok(())
     }
 }

@@ -48,8 +48,9 @@ impl Setback {
         }
     }
 
-    pub fn of_reply(reply: &Reply) -> Option<Self> {
+    pub fn of_reply(reply: &Reply, may_sign_in: bool) -> Option<Self> {
         let advice = match reply.status() {
+            429 if !may_sign_in => "That is its limit on requests. Run again in some minutes.",
             429 => "That is its limit on requests: wait, or set HF_TOKEN for a higher one.",
             408 | 500 | 502..=504 => "Run again later.",
             _ => return None,

@@ -15,8 +15,10 @@ pub struct Settings {
     pub endpoint: Url,
     pub cache: PathBuf,
     pub is_offline: bool,
-    /// The cache may hold what only the token opens, so they are withheld together.
-    pub may_read_cache: bool,
+    /// Off on a shared server. The cache may hold what only the token opens, so it is withheld too.
+    pub may_sign_in: bool,
+    /// `HF_HUB_DISABLE_IMPLICIT_TOKEN` is set.
+    pub withholds_token: bool,
     /// A cached file is used only if it has the hash that the Hub states.
     pub hashes_cache: bool,
     /// For a connection on which nothing moves.
@@ -24,7 +26,7 @@ pub struct Settings {
     token: Option<String>,
 }
 
-fn variable(names: &[&str]) -> Option<String> {
+pub fn variable(names: &[&str]) -> Option<String> {
     let values = names.iter().filter_map(|name| env::var(name).ok());
     values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
 }
@@ -56,6 +58,7 @@ impl Settings {
         let caches = || path_variable(&["XDG_CACHE_HOME"]).unwrap_or_else(|| in_home(Path::new(".cache")));
         let home = path_variable(&["HF_HOME"]).unwrap_or_else(|| caches().join("huggingface"));
         let is_on = |value: String| ["1", "ON", "YES", "TRUE"].iter().any(|word| value.eq_ignore_ascii_case(word));
+        let withholds_token = variable(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]).is_some_and(is_on);
         let seconds = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse::<u32>().ok());
         Ok(Self {
             endpoint: endpoint
@@ -63,14 +66,20 @@ impl Settings {
             cache: path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or_else(|| home.join("hub")),
             is_offline: variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(is_on),
             timeout: seconds.filter(|&it| it > 0).map_or(DEFAULT_TIMEOUT, |it| Duration::from_secs(it.into())),
-            may_read_cache: use_token,
+            may_sign_in: use_token,
+            withholds_token,
             hashes_cache: true,
-            token: if use_token { find_token(&home)? } else { None },
+            token: if use_token && !withholds_token { find_token(&home)? } else { None },
         })
     }
 
     pub fn is_hub(&self, url: &Url) -> bool {
         url.origin() == self.endpoint.origin()
+    }
+
+    /// Whether it is one of the addresses whose calls the Hub counts. A renamed repository's leads to another.
+    pub fn is_resolver(&self, url: &Url) -> bool {
+        self.is_hub(url) && url.path().contains("/resolve/")
     }
 
     /// The only way to the token.

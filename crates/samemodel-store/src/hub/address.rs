@@ -7,10 +7,13 @@ use url::Url;
 
 use crate::http::Settings;
 
+/// The kind of repository that has no revisions.
+pub const BUCKETS: &str = "buckets";
+
 /// A repository's kind and name, both safe to put into an address or a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepositoryId {
-    /// `models`, `datasets` or `spaces`.
+    /// `models`, `datasets`, `spaces` or `buckets`.
     pub kind: &'static str,
     /// `owner/name`.
     pub name: String,
@@ -20,7 +23,8 @@ impl RepositoryId {
     /// Reads `[kind/]owner/name`, and returns what follows it.
     pub fn split_off(text: &str) -> Option<(Self, &str)> {
         let with_kind = |kind: &'static str| Some((kind, text.strip_prefix(kind)?.strip_prefix('/')?));
-        let (kind, text) = ["models", "datasets", "spaces"].into_iter().find_map(with_kind).unwrap_or(("models", text));
+        let (kind, text) =
+            ["models", "datasets", "spaces", BUCKETS].into_iter().find_map(with_kind).unwrap_or(("models", text));
         let (owner, rest) = text.split_once('/')?;
         let (name, rest) = rest.split_at(rest.find(['/', '@']).unwrap_or(rest.len()));
         let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
@@ -75,6 +79,9 @@ impl Address {
     /// Reads what follows `hf://`.
     pub fn parse(text: &str) -> Option<Self> {
         let (repository, rest) = RepositoryId::split_off(text)?;
+        if repository.kind == BUCKETS && rest.starts_with('@') {
+            return None;
+        }
         let (revision, path) = rest.strip_prefix('@').map_or(("main", rest), split_revision);
         Self::new(repository, revision, path)
     }
@@ -82,8 +89,14 @@ impl Address {
     /// Reads the address of a repository, folder or file as a browser shows it.
     pub fn of_url(url: &Url, settings: &Settings) -> Option<Self> {
         let (repository, rest) = RepositoryId::split_off_url(url, settings)?;
-        let (revision, path) = match rest.trim_matches('/').split_once('/') {
-            Some(("resolve" | "blob" | "tree", rest)) => split_revision(rest),
+        let (revision, path) = match rest.trim_matches('/').split_once('/').filter(|_| !rest.starts_with('@')) {
+            Some(("resolve" | "blob" | "tree", path)) if repository.kind == BUCKETS => ("main", path),
+            Some(("resolve" | "blob" | "tree" | "commit", rest)) => split_revision(rest),
+            Some(("discussions", rest)) => {
+                let number = rest.split('/').next()?.parse::<u64>().ok()?;
+                return Self::new(repository, &format!("refs/pr/{number}"), "");
+            }
+            None if rest.starts_with('@') => split_revision(&rest[1..]),
             None if rest.len() <= 1 => ("main", ""),
             _ => return None,
         };
@@ -106,10 +119,13 @@ mod tests {
             ("a/b@refs%2Fpr%2F12", "a/b refs/pr/12 "),
             ("a/b@my%2Fbranch/x", "a/b my/branch x"),
             ("a/b/x@1.pt", "a/b main x@1.pt"),
+            ("buckets/a/b/run/x.pt", "buckets/a/b main run/x.pt"),
         ] {
             assert_eq!(parts(text).as_deref(), Some(expected));
         }
-        for text in ["", "gpt2", "a/", "../b", "a/..", "a/b?x", "a/b@", "a/b@..%2F..%2Fx", "a/b@%2Fetc"] {
+        for text in
+            ["", "gpt2", "a/", "../b", "a/..", "a/b?x", "a/b@", "a/b@..%2F..%2Fx", "a/b@%2Fetc", "buckets/a/b@v1"]
+        {
             assert_eq!(parts(text), None, "{text}");
         }
     }

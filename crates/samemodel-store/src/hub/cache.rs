@@ -18,7 +18,7 @@ const STEP: u64 = 1 << 20;
 
 fn folder(Repository { client, id }: &Repository) -> Option<PathBuf> {
     let name = format!("{}--{}", id.kind, id.name.replace('/', "--"));
-    client.settings.may_read_cache.then(|| client.settings.cache.join(name))
+    client.settings.may_sign_in.then(|| client.settings.cache.join(name))
 }
 
 pub fn absent(name: &str) -> Fault {

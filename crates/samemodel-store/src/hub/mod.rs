@@ -7,6 +7,7 @@ mod snapshot;
 
 use std::sync::Arc;
 
+use address::BUCKETS;
 pub use address::{Address, RepositoryId};
 pub use pull_request::PullRequest;
 use samemodel_base::fault::{Code, Fault, Result};
@@ -23,6 +24,8 @@ pub fn locate(client: &Arc<Client>, address: Address) -> Result<Place> {
     let repository = Repository { client: client.clone(), id: address.repository };
     let snapshot = if client.settings.is_offline {
         cache::snapshot(&repository, &address.revision)?
+    } else if repository.id.kind == BUCKETS {
+        repository.bucket_around(&address.path)?
     } else {
         repository.snapshot(&address.revision, repository.pin(&address.revision)?)?
     };
@@ -101,12 +104,31 @@ impl Repository {
     }
 
     fn snapshot(&self, revision: &str, commit: String) -> Result<Snapshot> {
+        self.list(self.api_url("tree", &commit), revision, commit)
+    }
+
+    /// A bucket may be huge, so only the folder at `path`, or that of the file there, is listed.
+    fn bucket_around(&self, path: &str) -> Result<Snapshot> {
+        let below = |prefix: &str| {
+            let mut url = self.api_url("tree", prefix);
+            url.path_segments_mut().map(|mut segments| _ = segments.pop_if_empty()).ok();
+            self.list(url, "main", String::new())
+        };
+        match below(path)? {
+            found if found.files.contains_key(path) => below(path.rsplit_once('/').map_or("", |(folder, _)| folder)),
+            found => Ok(found),
+        }
+    }
+
+    fn list(&self, mut url: Url, revision: &str, commit: String) -> Result<Snapshot> {
         #[derive(Deserialize)]
         struct Node {
             r#type: String,
             path: String,
             #[serde(default)]
             oid: String,
+            #[serde(default, rename = "xetHash")]
+            xet_hash: String,
             #[serde(default)]
             size: u64,
             lfs: Option<Large>,
@@ -115,15 +137,15 @@ impl Repository {
         struct Large {
             oid: String,
         }
-        let mut url = self.api_url("tree", &commit);
         url.set_query(Some("recursive=true"));
         let mut snapshot = Snapshot::empty(self, revision, commit);
         for page in self.pages::<Node>(url, self.describe(revision)) {
             for node in page?.into_iter().filter(|node| node.r#type != "directory") {
-                if node.oid.is_empty() {
+                let oid = if self.id.kind == BUCKETS { node.xet_hash } else { node.oid };
+                if oid.is_empty() {
                     return Err(strange_answer(&self.describe(revision)));
                 }
-                snapshot.add(node.path, node.size, node.oid, node.lfs.map(|large| large.oid));
+                snapshot.add(node.path, node.size, oid, node.lfs.map(|large| large.oid));
             }
             limits::ENTRIES.check(&self.describe(revision), snapshot.files.len() as u64)?;
         }

@@ -32,6 +32,8 @@ struct Discussion {
 #[derive(Deserialize)]
 struct Changes {
     base: String,
+    #[serde(rename = "mergeCommitId")]
+    merge_commit: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -44,9 +46,11 @@ fn identify(text: &str, number: Option<u64>, settings: &Settings) -> Option<(Rep
     let url = Url::parse(text).or_else(|_| Url::parse(&format!("https://{text}"))).ok();
     let of_url = url.as_ref().and_then(|url| RepositoryId::split_off_url(url, settings));
     let (id, rest) = of_url.or_else(|| RepositoryId::split_off(text.trim_start_matches("hf://")))?;
-    let written = match ["/discussions/", "@refs/pr/"].iter().find_map(|prefix| rest.strip_prefix(prefix)) {
+    let rest = rest.replace("%2F", "/");
+    let numbered = ["/discussions/", "@refs/pr/", "/tree/refs/pr/", "/blob/refs/pr/"];
+    let written = match numbered.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
         Some(rest) => Some(rest.split('/').next()?.parse().ok()?),
-        None if matches!(rest, "" | "/") => None,
+        None if matches!(rest.trim_end_matches('/'), "" | "/discussions") || rest.starts_with("/tree/") => None,
         None => return None,
     };
     let found = written.or(number)?;
@@ -69,40 +73,44 @@ impl PullRequest {
             ));
         }
         let repository = Repository { client: client.clone(), id };
-        let (discussion, branch) = repository.discussion(number)?;
-        let reference = format!("refs/pr/{number}");
-        let (base, head) = both(|| repository.pin(&branch), || repository.pin(&reference))?;
+        let (discussion, Changes { base: branch, merge_commit }) = repository.discussion(number)?;
+        let (branch, is_merged) = (branch.trim_start_matches("refs/heads/"), discussion.status == "merged");
+        let (reference, merge_commit) = (format!("refs/pr/{number}"), merge_commit.filter(|it| is_hash(it)));
+        let pin_head = || match (repository.pin(&reference), &merge_commit) {
+            // The reference of a merged pull request may be deleted, and its commits with it.
+            (Err(fault), Some(commit)) if fault.code == Code::NoRevision => Ok((commit.clone(), commit.clone())),
+            (head, _) => Ok((head?, reference.clone())),
+        };
+        let (base, (head, reference)) = both(|| repository.pin(branch), pin_head)?;
 
         // The base branch of a merged pull request holds that request's own commits too.
-        let is_merged = discussion.status == "merged";
         let own = discussion.events.iter().filter(|event| is_merged && event["type"] == "commit");
-        let own = own.filter_map(|event| event["data"]["oid"].as_str()).collect();
+        let own = own.filter_map(|event| event["data"]["oid"].as_str()).chain(merge_commit.as_deref()).collect();
         let fork = match repository.fork(&base, &head, &own) {
             // Some mirrors list commits only by the name of a reference.
             Err(fault) if [Code::NotFound, Code::NoRevision].contains(&fault.code) => {
-                repository.fork(&branch, &reference, &own)
+                repository.fork(branch, &reference, &own)
             }
             found => found,
         }?;
 
         let at = |revision: &str, commit: &str| repository.snapshot(revision, commit.to_owned());
-        let (fork, head) = both(|| at(&branch, &fork), || at(&reference, &head))?;
-        let base = if is_merged || *fork.commit == base { fork.clone() } else { at(&branch, &base)? };
+        let (fork, head) = both(|| at(branch, &fork), || at(&reference, &head))?;
+        let base = if is_merged || *fork.commit == base { fork.clone() } else { at(branch, &base)? };
         Ok(Self { status: discussion.status, base, fork, head })
     }
 }
 
-fn both<T: Send>(
-    first: impl FnOnce() -> Result<T> + Send,
-    second: impl FnOnce() -> Result<T> + Send,
-) -> Result<(T, T)> {
+fn both<A: Send, B: Send>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B> + Send,
+) -> Result<(A, B)> {
     let (first, second) = with_threads_for(true, || rayon::join(first, second));
     Ok((first?, second?))
 }
 
 impl Repository {
-    /// With the name of its base branch.
-    fn discussion(&self, number: u64) -> Result<(Discussion, String)> {
+    fn discussion(&self, number: u64) -> Result<(Discussion, Changes)> {
         let absent = |what| Fault::error(Code::NoPullRequest, format!("{} {what}. Check the number.", self.id));
         let answer = self.ask::<Discussion>(&self.api_url("discussions", &number.to_string()), &self.id.to_string());
         let (mut discussion, _) = answer.map_err(|fault| match fault.code {
@@ -111,7 +119,7 @@ impl Repository {
         })?;
         let changes = discussion.changes.take();
         let changes = changes.ok_or_else(|| absent(format!("#{number} is a discussion, not a pull request")))?;
-        Ok((discussion, changes.base.trim_start_matches("refs/heads/").to_owned()))
+        Ok((discussion, changes))
     }
 
     /// The newest commit that both histories hold. They are read page by page, only as far as needed.

@@ -8,19 +8,20 @@ use samemodel_base::bytes::remote::RemoteFile;
 use samemodel_base::bytes::{Bytes, Folder, Listed, Place, Provenance, Store, local};
 use samemodel_base::fault::{Code, Fault, Result};
 
-use super::{Repository, cache};
-use crate::http::HttpFile;
+use super::{BUCKETS, Repository, cache};
+use crate::http::{HttpFile, Resolved};
 
 #[derive(Clone)]
 pub struct HubFile {
-    /// A commit that holds the file.
+    /// A commit that holds the file. A bucket has none, and this is empty.
     pub(super) commit: Arc<str>,
     pub(super) size: u64,
-    /// Git's id of the content or, for a large file, of its pointer.
+    /// Git's id of the content or, for a large file, of its pointer. In a bucket, its Xet hash.
     pub(super) oid: String,
     pub(super) sha256: Option<String>,
     /// The cached copy, or why there is none to use. It is hashed once, and stays open.
     copy: Arc<OnceLock<Result<Result<Bytes>>>>,
+    resolved: Resolved,
 }
 
 impl HubFile {
@@ -54,7 +55,8 @@ impl Snapshot {
     }
 
     pub(super) fn add(&mut self, path: String, size: u64, oid: String, sha256: Option<String>) {
-        self.files.insert(path, HubFile { commit: self.commit.clone(), size, oid, sha256, copy: Arc::default() });
+        let (commit, copy, resolved) = (self.commit.clone(), Arc::default(), Resolved::default());
+        self.files.insert(path, HubFile { commit, size, oid, sha256, copy, resolved });
     }
 
     pub fn into_folder(self) -> Folder {
@@ -105,8 +107,10 @@ impl Store for Snapshot {
             copy => return copy,
         }
         let repository = id.to_string();
-        let url = self.repository.url(repository.split('/').chain(["resolve", &file.commit]).chain(path.split('/')));
-        let source = Arc::new(HttpFile::pinned(client.clone(), name.clone(), url, file.size));
+        let commit = Some(&*file.commit).filter(|_| id.kind != BUCKETS);
+        let url = self.repository.url(repository.split('/').chain(["resolve"]).chain(commit).chain(path.split('/')));
+        let source = HttpFile::pinned(client.clone(), name.clone(), url, file.size, file.resolved.clone());
+        let source = Arc::new(if commit.is_some() { source } else { source.replaceable(file.oid.clone()) });
         Ok(Arc::new(RemoteFile { name, len: file.size, provenance, source, blocks: client.blocks.clone() }))
     }
 
@@ -123,6 +127,6 @@ impl Store for Snapshot {
     }
 
     fn commit(&self) -> Option<&str> {
-        Some(&self.commit)
+        Some(&*self.commit).filter(|commit| !commit.is_empty())
     }
 }

@@ -39,13 +39,18 @@ impl Scaled {
     }
 
     pub fn into_tensor_with(self, companions: Vec<String>, granted_scale: f64) -> Option<Tensor> {
+        let precision = Precision { granted_scale, ..self.precision() };
+        self.quantized(precision, Extras { companions, ..Extras::default() })
+    }
+
+    /// What follows from the dtypes of the codes and the scales.
+    pub fn precision(&self) -> Precision {
         let bits = match (self.codes.encoding, self.codes.dtype) {
             (Some("2-bit"), _) => 2,
             (Some("4-bit"), _) | (_, Dtype::F4) => 4,
             (_, dtype) => 8 * dtype.width() as u32,
         };
-        let precision = Precision { granted_scale, ..Precision::of(self.codes.dtype, bits, self.scales.dtype) };
-        self.quantized(precision, Extras { companions, ..Extras::default() })
+        Precision::of(self.codes.dtype, bits, self.scales.dtype)
     }
 
     /// The values, with the error bounds of `precision`.

@@ -5,41 +5,46 @@
 
 use super::refusal::Refusal;
 
-const HUB_PAGES: [&str; 4] = ["https://huggingface.co/", "https://hf.co/", "huggingface.co/", "hf.co/"];
+const HUB_HOSTS: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 
 /// The `hf://` location for `owner/name[@revision][/path]`, with or without `hf://`, or for the address of its page.
 pub fn model(text: &str) -> Result<String, Refusal> {
     let text = text.trim();
-    let name = match page_path(text) {
-        Some(path) => match path.splitn(4, '/').collect::<Vec<_>>()[..] {
-            [owner, name] => Some(format!("{owner}/{name}")),
-            [owner, name, "tree" | "blob" | "resolve", rest] => Some(format!("{owner}/{name}@{rest}")),
-            _ => None,
-        },
-        None => Some(text.strip_prefix("hf://").unwrap_or(text).trim_end_matches('/').to_owned()),
-    };
-    name.filter(|name| is_model(name)).map(|name| format!("hf://{name}")).ok_or_else(|| not_on_hub(text))
+    name_in(text).filter(|name| is_model(name)).map(|name| format!("hf://{name}")).ok_or_else(|| not_on_hub(text))
 }
 
-/// The repository for `owner/name` or the address of its page, with the number if that is a pull request's page.
+/// The repository of a model that is written in any of those ways, with the number if it is a pull request's.
 pub fn pull_request(text: &str) -> Result<(String, Option<u64>), Refusal> {
-    let text = text.trim();
-    let path = page_path(text).or(text.strip_prefix("hf://")).unwrap_or(text).trim_end_matches('/');
-    let (owner, name, number) = match path.split('/').collect::<Vec<_>>()[..] {
-        [owner, name] => (owner, name, None),
-        [owner, name, "discussions", number] | [owner, name, "discussions", number, "files"] => {
-            (owner, name, Some(number.parse().map_err(|_| not_on_hub(text))?))
-        }
-        _ => return Err(not_on_hub(text)),
-    };
-    if is_id(owner) && is_id(name) { Ok((format!("{owner}/{name}"), number)) } else { Err(not_on_hub(text)) }
+    let location = model(text)?.replace("%2F", "/").replace("%2f", "/");
+    let name = &location["hf://".len()..];
+    let (repository, revision) = name.split_once('@').unwrap_or((name, ""));
+    let number = revision.strip_prefix("refs/pr/").and_then(|rest| rest.split('/').next()).map(str::parse);
+    match number.transpose() {
+        Ok(number) if repository.split('/').count() == 2 => Ok((repository.to_owned(), number)),
+        _ => Err(not_on_hub(text)),
+    }
+}
+
+fn name_in(text: &str) -> Option<String> {
+    if let Some(name) = text.strip_prefix("hf://") {
+        return Some(name.trim_end_matches('/').to_owned());
+    }
+    let page = page_path(text);
+    let path = page.unwrap_or(text).trim_end_matches('/');
+    match path.splitn(4, '/').collect::<Vec<_>>()[..] {
+        [_, name, ..] if name.contains('@') => Some(path.to_owned()),
+        [owner, name] | [owner, name, "discussions"] => Some(format!("{owner}/{name}")),
+        [owner, name, "discussions", rest] => Some(format!("{owner}/{name}@refs/pr/{}", rest.split('/').next()?)),
+        [owner, name, "tree" | "blob" | "resolve" | "commit", rest] => Some(format!("{owner}/{name}@{rest}")),
+        _ => page.is_none().then(|| path.to_owned()),
+    }
 }
 
 fn page_path(text: &str) -> Option<&str> {
     let mirror = std::env::var("HF_ENDPOINT").map(|endpoint| format!("{}/", endpoint.trim_end_matches('/')));
-    let mut sites = HUB_PAGES.into_iter().chain(mirror.as_deref().ok().filter(|site| site.contains("://")));
-    let path = sites.find_map(|site| text.strip_prefix(site))?;
-    path.split(['?', '#']).next().map(|path| path.trim_end_matches('/'))
+    let on_mirror = mirror.ok().filter(|site| site.contains("://")).and_then(|site| text.strip_prefix(&site));
+    let bare = ["https://", "http://"].iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text);
+    on_mirror.or_else(|| HUB_HOSTS.iter().find_map(|host| bare.strip_prefix(host)))?.split(['?', '#']).next()
 }
 
 fn is_model(text: &str) -> bool {
@@ -80,6 +85,10 @@ mod tests {
             ("acme/net/my model.bin", "hf://acme/net/my model.bin"),
             ("https://huggingface.co/acme/net/?library=x", "hf://acme/net"),
             ("https://hf.co/acme/net/tree/refs%2Fpr%2F3", "hf://acme/net@refs%2Fpr%2F3"),
+            ("www.huggingface.co/acme/net@refs/pr/3", "hf://acme/net@refs/pr/3"),
+            ("http://huggingface.co/acme/net/discussions/3/files", "hf://acme/net@refs/pr/3"),
+            ("acme/net/tree/v2/unet", "hf://acme/net@v2/unet"),
+            ("hf://acme/net/tree/a.bin", "hf://acme/net/tree/a.bin"),
             ("huggingface.co/acme/net/blob/main/a/b.bin#top", "hf://acme/net@main/a/b.bin"),
         ] {
             assert_eq!(model(typed).unwrap(), location);
@@ -93,6 +102,9 @@ mod tests {
             ("https://huggingface.co/acme/net/", None),
             ("https://huggingface.co/acme/net/discussions/12#65ab", Some(12)),
             ("hf.co/acme/net/discussions/12/files", Some(12)),
+            ("https://www.huggingface.co/acme/net/tree/refs%2Fpr%2F12", Some(12)),
+            ("acme/net@refs/pr/12", Some(12)),
+            ("acme/net/tree/main", None),
         ] {
             assert_eq!(pull_request(typed).unwrap(), ("acme/net".to_owned(), number));
         }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
-use samemodel_core::{Code, Progress, Report};
+use samemodel_core::{Code, Progress, Report, Verdict};
 use serde::Serialize;
 
 use super::refusal::Refusal;
-use super::request::Task;
+use super::request::{JobRequest, Task};
 
 const MOST_WAITING: usize = 16;
 const MOST_REPORTS: usize = 200;
@@ -20,17 +20,32 @@ const MOST_REPORT_BYTES: usize = 128 << 20;
 /// What the API says of a job.
 #[derive(Serialize)]
 pub struct JobStatus {
-    id: String,
+    #[serde(flatten)]
+    job: Job,
     #[serde(flatten)]
     stage: Stage,
+}
+
+#[derive(Clone, Serialize)]
+struct Job {
+    id: String,
+    title: String,
+    request: JobRequest,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
 enum Stage {
     Queued { ahead: usize },
-    Running { done: u64, total: u64 },
-    Finished,
+    Running { done: u64, total: u64, step: Option<String> },
+    Finished(Outcome),
+}
+
+#[derive(Clone, Serialize)]
+struct Outcome {
+    verdict: Verdict,
+    /// The field of a request that would pass every tensor that failed.
+    passes_with: Option<String>,
 }
 
 /// A report in each form that is served. Its size is known, and sending it copies nothing.
@@ -39,11 +54,14 @@ pub struct Rendered {
     pub json: Bytes,
     pub html: Bytes,
     pub markdown: Bytes,
+    outcome: Outcome,
 }
 
 impl Rendered {
     fn new(report: &Report) -> Self {
-        Self { json: report.to_json().into(), html: report.to_html().into(), markdown: report.to_markdown().into() }
+        let passes_with = report.passes_with().map(|flag| flag.trim_start_matches('-').replace('-', "_"));
+        let [json, html, markdown] = [report.to_json(), report.to_html(), report.to_markdown()].map(Bytes::from);
+        Self { json, html, markdown, outcome: Outcome { verdict: report.verdict, passes_with } }
     }
 
     fn size(&self) -> usize {
@@ -51,50 +69,50 @@ impl Rendered {
     }
 }
 
-/// Each job is in exactly one of these, under its id.
+/// Each job is in exactly one of these.
 #[derive(Default)]
 struct Board {
-    waiting: VecDeque<(String, Task)>,
-    running: Option<(String, Progress)>,
-    finished: VecDeque<(String, Rendered)>,
+    waiting: VecDeque<(Job, Task)>,
+    running: Option<(Job, Progress)>,
+    finished: VecDeque<(Job, Rendered)>,
 }
 
 impl Board {
     fn place_in_queue(&self, id: &str) -> Option<usize> {
-        self.waiting.iter().position(|(other, _)| other == id)
+        self.waiting.iter().position(|(job, _)| job.id == id)
     }
 
-    fn progress(&self, id: &str) -> Option<&Progress> {
-        self.running.as_ref().filter(|(other, _)| other == id).map(|(_, progress)| progress)
+    fn running(&self, id: &str) -> Option<&(Job, Progress)> {
+        self.running.as_ref().filter(|(job, _)| job.id == id)
     }
 
-    fn report(&self, id: &str) -> Option<&Rendered> {
-        self.finished.iter().find(|(other, _)| other == id).map(|(_, report)| report)
+    fn finished(&self, id: &str) -> Option<&(Job, Rendered)> {
+        self.finished.iter().find(|(job, _)| job.id == id)
     }
 
     fn status(&self, id: &str) -> Result<JobStatus, Refusal> {
-        let stage = if let Some(place) = self.place_in_queue(id) {
-            Stage::Queued { ahead: place + usize::from(self.running.is_some()) }
-        } else if let Some(progress) = self.progress(id) {
-            Stage::Running { done: progress.done(), total: progress.total() }
-        } else if self.report(id).is_some() {
-            Stage::Finished
+        let (job, stage) = if let Some(place) = self.place_in_queue(id) {
+            (&self.waiting[place].0, Stage::Queued { ahead: place + usize::from(self.running.is_some()) })
+        } else if let Some((job, progress)) = self.running(id) {
+            (job, Stage::Running { done: progress.done(), total: progress.total(), step: progress.step() })
+        } else if let Some((job, report)) = self.finished(id) {
+            (job, Stage::Finished(report.outcome.clone()))
         } else {
             let reason = "There is no such job. The server keeps only its latest reports, and only until it stops.";
             return Err(Refusal::new(StatusCode::NOT_FOUND, reason));
         };
-        Ok(JobStatus { id: id.to_owned(), stage })
+        Ok(JobStatus { job: job.clone(), stage })
     }
 
     /// Drops the oldest reports to make room. The new one stays, whatever its size.
-    fn keep(&mut self, id: String, report: Rendered) {
+    fn keep(&mut self, job: Job, report: Rendered) {
         let mut bytes = report.size() + self.finished.iter().map(|(_, report)| report.size()).sum::<usize>();
         while (self.finished.len() >= MOST_REPORTS || bytes > MOST_REPORT_BYTES)
             && let Some((_, oldest)) = self.finished.pop_front()
         {
             bytes -= oldest.size();
         }
-        self.finished.push_back((id, report));
+        self.finished.push_back((job, report));
     }
 }
 
@@ -113,15 +131,15 @@ impl Jobs {
         Ok(jobs)
     }
 
-    pub fn submit(&self, task: Task) -> Result<JobStatus, Refusal> {
-        let id = new_id()?;
+    pub fn submit(&self, request: JobRequest) -> Result<JobStatus, Refusal> {
+        let (task, id) = (request.to_task()?, new_id()?);
         let mut board = self.board();
         if board.waiting.len() >= MOST_WAITING {
             let reason =
                 format!("The queue is full: {MOST_WAITING} jobs are waiting. Try again when one has finished.");
             return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, reason));
         }
-        board.waiting.push_back((id.clone(), task));
+        board.waiting.push_back((Job { id: id.clone(), title: task.title(), request }, task));
         self.arrival.notify_one();
         board.status(&id)
     }
@@ -133,12 +151,12 @@ impl Jobs {
     /// A waiting job ends at once and a running one soon, each with an `error` report. A finished one stays as it is.
     pub fn cancel(&self, id: &str) -> Result<JobStatus, Refusal> {
         let mut board = self.board();
-        if let Some((id, task)) = board.place_in_queue(id).and_then(|place| board.waiting.remove(place)) {
+        if let Some((job, task)) = board.place_in_queue(id).and_then(|place| board.waiting.remove(place)) {
             board.keep(
-                id,
+                job,
                 Rendered::new(&Report::failure(task.command(), Code::Cancelled, "Cancelled before it started.")),
             );
-        } else if let Some(progress) = board.progress(id) {
+        } else if let Some((_, progress)) = board.running(id) {
             progress.cancel();
         }
         board.status(id)
@@ -147,7 +165,8 @@ impl Jobs {
     pub fn report(&self, id: &str) -> Result<Rendered, Refusal> {
         let board = self.board();
         board.status(id)?;
-        board.report(id).cloned().ok_or_else(|| Refusal::new(StatusCode::CONFLICT, "This job has not finished yet."))
+        let report = board.finished(id).map(|(_, report)| report.clone());
+        report.ok_or_else(|| Refusal::new(StatusCode::CONFLICT, "This job has not finished yet."))
     }
 
     fn board(&self) -> MutexGuard<'_, Board> {
@@ -156,7 +175,7 @@ impl Jobs {
 
     fn work(&self, use_token: bool) -> ! {
         loop {
-            let (id, task) = self.take_next();
+            let (job, task) = self.take_next();
             let command = task.command();
             // A panic must cost one job, not every job after it. The task is consumed, so no broken state is seen again.
             let report = catch_unwind(AssertUnwindSafe(|| Rendered::new(&task.run(use_token)))).unwrap_or_else(|_| {
@@ -164,16 +183,16 @@ impl Jobs {
             });
             let mut board = self.board();
             board.running = None;
-            board.keep(id, report);
+            board.keep(job, report);
         }
     }
 
-    fn take_next(&self) -> (String, Task) {
+    fn take_next(&self) -> (Job, Task) {
         let mut board = self.board();
         loop {
-            if let Some((id, task)) = board.waiting.pop_front() {
-                board.running = Some((id.clone(), task.progress()));
-                return (id, task);
+            if let Some((job, task)) = board.waiting.pop_front() {
+                board.running = Some((job.clone(), task.progress()));
+                return (job, task);
             }
             board = self.arrival.wait(board).unwrap_or_else(PoisonError::into_inner);
         }
@@ -196,10 +215,12 @@ mod tests {
     fn kept_after(sizes: &[usize]) -> Vec<String> {
         let mut board = Board::default();
         for (id, &size) in sizes.iter().enumerate() {
-            let report = Rendered { json: vec![0; size].into(), html: Bytes::new(), markdown: Bytes::new() };
-            board.keep(id.to_string(), report);
+            let request = serde_json::from_str(r#"{"command": "pr"}"#).unwrap();
+            let empty = Rendered::new(&Report::failure("pr", Code::Cancelled, ""));
+            let report = Rendered { json: vec![0; size].into(), html: Bytes::new(), markdown: Bytes::new(), ..empty };
+            board.keep(Job { id: id.to_string(), title: String::new(), request }, report);
         }
-        board.finished.into_iter().map(|(id, _)| id).collect()
+        board.finished.into_iter().map(|(job, _)| job.id).collect()
     }
 
     #[test]

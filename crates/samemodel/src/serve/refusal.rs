@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::rejection::JsonRejection;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use serde_json::json;
 
 /// A status, and the reason in plain words.
@@ -17,6 +17,12 @@ impl Refusal {
 
     pub fn invalid(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    /// For an address that people open.
+    pub fn into_page(self) -> (StatusCode, Html<String>) {
+        let reason = self.1.replace('&', "&amp;").replace('<', "&lt;");
+        (self.0, Html(include_str!("page/refusal.html").replace("REASON", &reason)))
     }
 }
 

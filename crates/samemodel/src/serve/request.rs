@@ -1,12 +1,12 @@
 //! What a visitor may ask for, and the call of the library that it becomes.
 
 use samemodel_core::{CompareOptions, Progress, Report, compare, pr};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::hub_name;
 use super::refusal::Refusal;
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Command {
     Pr,
@@ -14,7 +14,7 @@ enum Command {
 }
 
 /// The body of `POST /api/jobs`. It has no option that names a file.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct JobRequest {
     command: Command,
@@ -35,7 +35,7 @@ pub struct JobRequest {
 }
 
 impl JobRequest {
-    pub fn into_task(self) -> Result<Task, Refusal> {
+    pub fn to_task(&self) -> Result<Task, Refusal> {
         let subject = match (self.command, &self.repository, self.number, &self.source, &self.export) {
             (Command::Pr, Some(repository), number, None, None) if !self.weights_only && !self.allow_quantized => {
                 pull_request(repository, number)?
@@ -52,7 +52,8 @@ impl JobRequest {
         };
         let mut options = CompareOptions::default();
         (options.rtol, options.atol) = (self.rtol.unwrap_or_default(), self.atol.unwrap_or_default());
-        (options.allow_cast, options.weights_only, options.ignore) = (self.allow_cast, self.weights_only, self.ignore);
+        (options.allow_cast, options.weights_only, options.ignore) =
+            (self.allow_cast, self.weights_only, self.ignore.clone());
         options.allow_quantized = self.allow_quantized;
         if options.rtol < 0.0 || options.atol < 0.0 {
             return Err(Refusal::invalid("A tolerance cannot be negative."));
@@ -88,6 +89,14 @@ impl Task {
         match self.subject {
             Subject::PullRequest { .. } => "pr",
             Subject::Models { .. } => "compare",
+        }
+    }
+
+    /// What it checks, in a few words.
+    pub fn title(&self) -> String {
+        match &self.subject {
+            Subject::PullRequest { repository, number } => format!("Pull request {number} of {repository}"),
+            Subject::Models { source, export } => format!("{export} against {source}"),
         }
     }
 

@@ -7,7 +7,7 @@ use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::{Html, IntoResponse};
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, any, get, post};
 use axum::{Json, Router, middleware};
 
 use super::guard::{self, Hosts};
@@ -36,7 +36,8 @@ pub fn router(jobs: Arc<Jobs>, hosts: Hosts) -> Router {
         .route("/api/jobs", post(submit))
         .route("/api/jobs/{id}", get(status).delete(cancel))
         .route("/api/jobs/{id}/report", get(json_report))
-        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "There is no such page."))
+        .route("/api/{*rest}", any(async || Refusal::new(StatusCode::NOT_FOUND, "There is no such call.")))
+        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "There is no such page.").into_page())
         .method_not_allowed_fallback(async || Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "Use another method here."))
         .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
         .layer(middleware::from_fn_with_state(Arc::new(hosts), guard::protect))
@@ -49,7 +50,7 @@ fn file(media_type: &'static str, text: &'static str) -> MethodRouter<Arc<Jobs>>
 
 async fn submit(State(jobs): Shared, body: Result<Json<JobRequest>, JsonRejection>) -> Answer<impl IntoResponse> {
     let Json(request) = body?;
-    Ok((StatusCode::ACCEPTED, Json(jobs.submit(request.into_task()?)?)))
+    Ok((StatusCode::ACCEPTED, Json(jobs.submit(request)?)))
 }
 
 async fn status(State(jobs): Shared, Path(id): Path<String>) -> Answer<Json<JobStatus>> {
@@ -64,11 +65,11 @@ async fn json_report(State(jobs): Shared, Path(id): Path<String>) -> Answer<impl
     Ok(([(CONTENT_TYPE, "application/json")], jobs.report(&id)?.json))
 }
 
-async fn html_report(State(jobs): Shared, Path(id): Path<String>) -> Answer<impl IntoResponse> {
-    Ok(([(CONTENT_SECURITY_POLICY, REPORT_POLICY)], Html(jobs.report(&id)?.html)))
+async fn html_report(State(jobs): Shared, Path(id): Path<String>) -> impl IntoResponse {
+    jobs.report(&id).map(|it| ([(CONTENT_SECURITY_POLICY, REPORT_POLICY)], Html(it.html))).map_err(Refusal::into_page)
 }
 
 /// As plain text, which browsers show for copying.
-async fn markdown_report(State(jobs): Shared, Path(id): Path<String>) -> Answer<impl IntoResponse> {
-    Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], jobs.report(&id)?.markdown))
+async fn markdown_report(State(jobs): Shared, Path(id): Path<String>) -> impl IntoResponse {
+    jobs.report(&id).map(|it| ([(CONTENT_TYPE, "text/plain; charset=utf-8")], it.markdown)).map_err(Refusal::into_page)
 }

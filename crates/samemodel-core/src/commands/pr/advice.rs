@@ -33,7 +33,7 @@ fn why_not(report: &Report) -> String {
             report.verdict
         );
     };
-    let opening = if report.verdict == Verdict::Error { "Do not merge without a verdict" } else { "Do not merge" };
+    let opening = if report.verdict == Verdict::Error { "No verdict on this pull request" } else { "Do not merge" };
     let others = if count > 1 { format!(" (See also {}.)", counted(count - 1, "other error")) } else { String::new() };
     format!("{opening}: {}.{others}", decisive.message.trim_end_matches('.'))
 }

@@ -143,6 +143,7 @@ impl Comparison<'_> {
                 source,
                 sources: Vec::new(),
                 export,
+                shard: None,
                 status,
                 via,
                 cause: None,

@@ -71,7 +71,7 @@ impl Verifier {
         let folder = match path {
             _ if location::is_address(path) => self.locator.locate(whole.as_ref())?.folder().clone(),
             "." => base.clone(),
-            _ if !path.starts_with("..") => base.subfolder(path)?,
+            _ if !path.starts_with("..") && location::on_a_drive(path).is_none() => base.subfolder(path)?,
             _ if location::is_address(&base.name()) => return Ok(None),
             _ => match self.locator.locate(&Path::new(&base.name()).join(path))? {
                 Place::Folder(folder) => folder,

@@ -56,14 +56,16 @@ pub fn ops(steps: &[Step], sizes: Sizes) -> Result<Vec<Op>, Misfit> {
 
 impl Step {
     fn op(&self, sizes: Sizes) -> Result<Op, Misfit> {
+        let unknown =
+            |key: Option<&str>| format!("neither config.json nor the metadata gives {}", key.unwrap_or("a size"));
         let number = |formula: &Formula| {
-            formula.evaluate(sizes, &[]).and_then(|value| value.as_f64()).ok_or_else(|| {
-                let key = formula.settings().find(|key| sizes(key).is_none()).unwrap_or("a size");
-                format!("neither config.json nor the metadata gives {key}")
-            })
+            let value = formula.evaluate(sizes, &[]).and_then(|value| value.as_f64());
+            value.ok_or_else(|| unknown(formula.settings().find(|key| sizes(key).is_none())))
         };
         let counts = |all: &[Formula]| all.iter().map(|it| Ok(number(it)? as u64)).collect::<Result<_, Misfit>>();
         Ok(match self {
+            // llama.cpp's default for the number of heads is 0.
+            Self::Interleave(heads) if number(heads)? == 0.0 => return Err(unknown(heads.settings().next())),
             Self::Interleave(heads) => Op::interleave(number(heads)? as u64),
             &Self::Deinterleave(axis) => Op::Deinterleave { axis, groups: 1, inverse: false, only: None },
             Self::Regroup { axis, groups, sizes } => {

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_tensor::measure::{Meter, Survey};
 use samemodel_tensor::model::graph::{Attribute, Graph, Node};
-use samemodel_tensor::model::{Groups, Item, Model, Scaled, Tensor, Value};
+use samemodel_tensor::model::{Extras, Groups, Item, Model, Precision, Scaled, Tensor, Value};
 
 use super::quantized_nodes::{Edit, Flow, Reading};
 use crate::pairing::quantized::Decoded;
@@ -105,9 +105,12 @@ fn weight(reading: &Reading, constants: &HashMap<&str, &Tensor>, meter: &Meter) 
     let companions = [reading.scale].into_iter().chain(reading.zero).map(str::to_owned).collect();
     let zeros = reading.zero.map(|name| constants[name].clone());
     if let Some(packing) = reading.packing {
-        return Ok(packing
-            .unpack(codes, scales, zeros, reading.block)
-            .and_then(|it| it.into_tensor_with(companions, 0.0)));
+        let decode = |scaled: Scaled| {
+            // Without zero points, the largest magnitude gets the lowest code, and the other end has one code less.
+            let precision = Precision { clips_ends: reading.zero.is_none(), ..scaled.precision() };
+            scaled.quantized(precision, Extras { companions, ..Extras::default() })
+        };
+        return Ok(packing.unpack(codes, scales, zeros, reading.block).and_then(decode));
     }
     let shape = codes.shape();
     let axis = reading.axis.and_then(|axis| usize::try_from(axis + i64::from(axis < 0) * shape.len() as i64).ok());

@@ -46,3 +46,26 @@ function runsOf(items, most) {
   const size = Math.max(1, Math.ceil(items.length / most));
   return range(Math.ceil(items.length / size)).map((run) => items.slice(run * size, (run + 1) * size));
 }
+
+const ARROW_STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
+
+/** Makes the marks of a figure one stop of the Tab key. Arrows move among them, and Enter or Space picks one. */
+function reachByKeyboard(marks, labelOf) {
+  const focus = (mark) => {
+    marks.forEach((other) => (other.tabIndex = other === mark ? 0 : -1));
+    mark.focus();
+  };
+  const first = marks.find((mark) => mark.classList.contains("fail")) ?? marks[0];
+  marks.forEach((mark, at) => {
+    fill(mark, { role: "button", "aria-label": labelOf(mark), tabindex: mark === first ? 0 : -1 }, []);
+    mark.onkeydown = (event) => {
+      const step = ARROW_STEPS[event.key];
+      const isInColumn = (other) => !["ArrowUp", "ArrowDown"].includes(event.key) || other.cellIndex === mark.cellIndex;
+      if (step) focus((step > 0 ? marks.slice(at + 1) : marks.slice(0, at).reverse()).find(isInColumn) ?? mark);
+      else if (event.key === "Home" || event.key === "End") focus(marks.at(event.key === "Home" ? 0 : -1));
+      else if (event.key === "Enter" || event.key === " ") mark.onclick();
+      else return;
+      event.preventDefault();
+    };
+  });
+}

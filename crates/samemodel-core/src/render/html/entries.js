@@ -31,6 +31,12 @@ function errorOf(entry, metric) {
   return entry.status === "identical" || entry.status === "equivalent" ? 0 : undefined;
 }
 
+/** Puts the worst first: by status, and then by how little of the source is left. */
+function severityOf(entry) {
+  const cosine = entry.stats ? (entry.stats.cosine ?? -1) : -1;
+  return [rankOf(entry), cosine, -(errorOf(entry, METRICS[0]) ?? Infinity)];
+}
+
 /** The worst status and the largest error among some entries. */
 function summarise(entries, metric) {
   let rank = STATUS_ORDER.length - 1;

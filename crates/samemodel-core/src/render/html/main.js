@@ -6,7 +6,7 @@ function numberColumn(title, figureOf, format = formatFigure) {
     title,
     kind: "number",
     key: (row) => (figureOf(row) === null ? Infinity : figureOf(row)),
-    cell: (row) => figureOf(row) !== undefined && format(figureOf(row)),
+    lines: (row) => [figureOf(row) !== undefined && format(figureOf(row))],
   };
 }
 
@@ -15,29 +15,27 @@ function wordsColumn(title, wordsOf, detailOf = () => undefined) {
     title,
     kind: "words",
     key: (row) => wordsOf(row) || detailOf(row) || undefined,
-    cell: (row) => [wordsOf(row), detailOf(row) && html("small", {}, detailOf(row))],
+    lines: (row) => [wordsOf(row), detailOf(row)],
   };
 }
 
-function drawName(entry) {
+function namesOf(entry) {
   const name = nameOf(entry);
   const sources = (entry.sources ?? [entry.source]).filter((source) => source !== null && source !== name);
   const kept = entry.export !== null && entry.export !== name;
-  return [
-    breakable(name),
-    sources.length > 0 && html("small", {}, `from ${sources.join(", ")}`),
-    kept && html("small", {}, `kept as ${entry.export}`),
-  ];
+  return [name, sources.length > 0 && `from ${sources.join(", ")}`, kept && `kept as ${entry.export}`, entry.shard && `in ${entry.shard}`];
 }
 
-function drawStatus({ status }) {
-  return html("span", { class: `status ${STATUSES[status].tone}` }, `${STATUSES[status].sign} ${status}`);
-}
+const STATUS_COLUMN = {
+  title: "Status",
+  kind: "outcome",
+  key: severityOf,
+  lines: ({ status }) => [`${STATUSES[status].sign} ${status}`],
+  draw: (text, { status }) => html("span", { class: `status ${STATUSES[status].tone}` }, text),
+};
 
-function drawMismatched({ stats }) {
-  if (!stats) return undefined;
-  return [formatCount(stats.mismatched), stats.first_index && html("small", {}, `first [${stats.first_index.join(", ")}]`)];
-}
+const mismatchesOf = ({ stats }) =>
+  stats ? [formatCount(stats.mismatched), stats.first_index && `first [${stats.first_index.join(", ")}]`] : [];
 
 const formatCosine = (cosine) => (cosine === null ? "undefined" : cosine.toFixed(6));
 
@@ -45,13 +43,13 @@ function showComparison(entries, nodes) {
   const table = new Table({
     rows: entries,
     columns: [
-      { title: "Name", kind: "name", key: (entry) => naturalKey(nameOf(entry)), cell: drawName },
-      { title: "Status", key: rankOf, cell: drawStatus },
+      { title: "Name", kind: "name", key: (entry) => naturalKey(nameOf(entry)), lines: namesOf, draw: breakable },
+      STATUS_COLUMN,
       wordsColumn("Cause", (entry) => entry.cause, (entry) => entry.passes_with && `passes with ${entry.passes_with}`),
       { ...wordsColumn("Steps", (entry) => entry.via.join(", ")), kind: "steps" },
-      { title: "Type", key: (entry) => entry.quantized?.type, cell: (entry) => entry.quantized?.type },
+      { title: "Type", key: (entry) => entry.quantized?.type, lines: (entry) => [entry.quantized?.type] },
       numberColumn("Signal to noise", ratioOf, formatRatio),
-      { ...numberColumn("Mismatched", (entry) => entry.stats?.mismatched), cell: drawMismatched },
+      { ...numberColumn("Mismatched", (entry) => entry.stats?.mismatched), lines: mismatchesOf },
       numberColumn("Max abs", (entry) => entry.stats?.max_abs),
       numberColumn("Mean abs", (entry) => entry.stats?.mean_abs),
       numberColumn("Max rel", (entry) => entry.stats?.max_rel),
@@ -59,8 +57,6 @@ function showComparison(entries, nodes) {
     ],
     sortedBy: "Status",
     groupOf: (entry) => entry.status,
-    textOf: (entry) =>
-      [entry.export, entry.sources ?? entry.source, entry.status, entry.cause, entry.via, entry.quantized?.type].join(" "),
   });
 
   const layout = arrange(entries);
@@ -96,13 +92,12 @@ function showInventory(contents) {
   const elementsOf = ({ shape }) => shape?.reduce((product, size) => product * size, 1);
   const remarkOf = (content) => content.value ?? content.unread ?? (content.tied_to && `tied to ${content.tied_to}`);
   const figure = (title, field, format) => numberColumn(title, (content) => content.stats?.[field], format);
-  select("#table input").placeholder = "Search names, dtypes and values";
   new Table({
     rows: contents,
     columns: [
-      { title: "Name", kind: "name", key: ({ name }) => naturalKey(name), cell: ({ name }) => breakable(name) },
-      { title: "Dtype", key: ({ dtype }) => dtype, cell: ({ dtype }) => dtype },
-      { title: "Shape", key: elementsOf, cell: ({ shape }) => shape && `[${shape.join(", ")}]` },
+      { title: "Name", kind: "name", key: ({ name }) => naturalKey(name), lines: ({ name }) => [name], draw: breakable },
+      { title: "Dtype", key: ({ dtype }) => dtype, lines: ({ dtype }) => [dtype] },
+      { title: "Shape", key: elementsOf, lines: ({ shape }) => [shape && `[${shape.join(", ")}]`] },
       numberColumn("Size", ({ bytes }) => bytes, formatBytes),
       ...["Min", "Max", "Mean", "Std"].map((title) => figure(title, title.toLowerCase())),
       figure("Zeros", "zeros", formatCount),
@@ -111,7 +106,6 @@ function showInventory(contents) {
       wordsColumn("Value or remark", remarkOf),
     ],
     groupOf: ({ dtype }) => dtype ?? "plain values",
-    textOf: (content) => [content.name, content.dtype, remarkOf(content)].join(" "),
   });
 }
 

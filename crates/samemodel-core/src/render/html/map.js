@@ -100,4 +100,5 @@ function drawMap(entries, { stacks, loose }, metric, onPick) {
     loose.length > 0 && drawLoose(loose, view),
     drawLegend(entries, decades),
   ]);
+  reachByKeyboard([...drawing.querySelectorAll("td.cell")], (cell) => cell.title);
 }

@@ -4,6 +4,7 @@
 //! table are drawn by the page's script from the entries, which it holds as JSON.
 
 use askama::Template;
+use samemodel_base::fault::Code;
 use samemodel_base::names::counted;
 
 use super::text::tally;
@@ -43,6 +44,16 @@ impl Page<'_> {
             1 => ("fail", "✕"),
             _ => ("unsure", "?"),
         }
+    }
+
+    /// What explains the whole report, and so stands beside the verdict.
+    fn headlines(&self) -> impl Iterator<Item = &str> {
+        let cause = self.report.passes_with().map(|flag| match flag {
+            "--allow-cast" => "Every tensor that differs is the source's, correctly rounded to another float type.",
+            _ => "Every tensor that differs is the source's, quantised as well as its type allows.",
+        });
+        let status = self.report.findings.iter().filter(|finding| finding.code == Code::Status);
+        cause.into_iter().chain(status.map(|finding| &*finding.message))
     }
 
     fn meaning(&self) -> &'static str {

@@ -61,8 +61,9 @@ function showPlot(section, caption, { width, end, points, ticks }, marks) {
     .filter(([{ x }]) => x + labelPixels / 2 - 8 <= width)
     .map(([{ x, first }]) => svg("text", { x, y: PLOT.height - 6, "text-anchor": "middle" }, shorten(first)));
   section.querySelector("p").textContent = caption;
-  const frame = { width, height: PLOT.height, role: "img", "aria-label": caption };
+  const frame = { width, height: PLOT.height, role: "group", "aria-label": caption };
   section.querySelector(".drawing").replaceChildren(svg("svg", frame, grid, labels, marks));
+  reachByKeyboard([...section.querySelectorAll("circle")], (point) => point.textContent);
 }
 
 function drawPlot(depths, metric, onPick) {

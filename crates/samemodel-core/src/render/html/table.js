@@ -5,17 +5,23 @@ const PAGE_ROWS = 50;
 /** Pads numbers, so that plain string order puts layer 2 before layer 10. */
 const naturalKey = (text) => text.replace(/\d+/g, (digits) => digits.padStart(12, "0"));
 
+/** A key may be a list, in which each item breaks the ties of those before. */
+function compareKeys(a, b) {
+  if (!Array.isArray(a)) return (a > b) - (a < b);
+  return a.reduce((order, item, at) => order || compareKeys(item, b[at]), 0);
+}
+
 /** Rows without a key come last in both directions. */
 function sortRows(rows, keyOf, direction) {
   const keyed = rows.map((row) => ({ row, key: keyOf(row) }));
   const known = keyed.filter(({ key }) => key !== undefined);
-  known.sort((a, b) => direction * ((a.key > b.key) - (a.key < b.key)));
+  known.sort((a, b) => direction * compareKeys(a.key, b.key));
   return known.concat(keyed.filter(({ key }) => key === undefined)).map(({ row }) => row);
 }
 
 /**
- * A column has a `title`, a `kind` (its style class), a `key` to sort by and a `cell` to show; one with no key in any
- * row is left out. Each row is in one group, which has a filter button.
+ * A column has a `title`, a `kind` (its style class), a `key` to sort by and the `lines` of text that a row shows, of which
+ * `draw` may decorate the first. One with no key in any row is left out. Each row is in one group, which has a filter button.
  */
 class Table {
   #section = select("#table");
@@ -25,8 +31,8 @@ class Table {
   #matches = [];
   #page = 0;
 
-  constructor({ rows, columns, groupOf, textOf, sortedBy }) {
-    Object.assign(this, { rows, groupOf, textOf });
+  constructor({ rows, columns, groupOf, sortedBy }) {
+    Object.assign(this, { rows, groupOf });
     this.columns = columns.filter((column) => rows.some((row) => column.key(row) !== undefined));
     this.sorting = { column: this.columns.find((column) => column.title === sortedBy), direction: 1 };
     this.everything = { label: `all ${formatCount(rows.length)}` };
@@ -50,6 +56,7 @@ class Table {
     const picked = new Set(rows);
     this.#search.value = "";
     this.#choose({ label, admits: (row) => picked.has(row) });
+    this.#section.querySelector("[aria-pressed=true]").focus({ preventScroll: true });
     this.#section.scrollIntoView();
   }
 
@@ -94,7 +101,8 @@ class Table {
     const words = this.#search.value.toLowerCase().split(/\s+/).filter(Boolean);
     this.#matches = this.filter.admits ? this.#sorted().filter(this.filter.admits) : this.#sorted();
     if (words.length > 0) {
-      this.#texts ??= new Map(this.rows.map((row) => [row, this.textOf(row).toLowerCase()]));
+      const textOf = (row) => printable(this.columns.flatMap(({ lines }) => lines(row).filter(Boolean)).join(" "));
+      this.#texts ??= new Map(this.rows.map((row) => [row, textOf(row).toLowerCase()]));
       this.#matches = this.#matches.filter((row) => words.every((word) => this.#texts.get(row).includes(word)));
     }
     this.#page = 0;
@@ -110,7 +118,12 @@ class Table {
   #drawPage() {
     const start = this.#page * PAGE_ROWS;
     const shown = this.#matches.slice(start, start + PAGE_ROWS);
-    const drawRow = (row) => html("tr", {}, this.columns.map(({ kind, cell }) => html("td", { class: kind }, cell(row))));
+    const drawCell = (row, { title, kind, lines, draw = (text) => text }) => {
+      const [first, ...more] = lines(row);
+      const details = more.filter(Boolean).map((line) => html("small", {}, line));
+      return html("td", { class: kind, "data-title": title }, first ? draw(first, row) : null, details);
+    };
+    const drawRow = (row) => html("tr", {}, this.columns.map((column) => drawCell(row, column)));
     this.#section.querySelector("tbody").replaceChildren(...shown.map(drawRow));
 
     const [end, total] = [start + shown.length, this.#matches.length];

@@ -54,11 +54,12 @@ impl Server {
         Ok(Self { model: model["id"].as_str().unwrap_or_default().to_owned(), properties, facts, ..server })
     }
 
-    /// The status and body of the answer. A request cannot be cancelled, so it is left to a thread.
+    /// The status and body of the answer. A server may trickle for ever, so the request is left to a thread.
     pub(super) fn send(to: &Endpoint, path: &str, body: Option<Value>, patience: &Patience) -> Result<(u16, Value)> {
         let (sender, receiver) = mpsc::channel();
         let (endpoint, own_path, limit) = (to.clone(), path.to_owned(), patience.timeout.saturating_mul(2));
-        thread::spawn(move || sender.send(endpoint.send(&own_path, body.as_ref(), limit)).ok());
+        let progress = patience.progress.clone();
+        thread::spawn(move || sender.send(endpoint.send(&own_path, body.as_ref(), limit, &progress)).ok());
         let answer = || Ok(receiver.recv_timeout(Duration::from_millis(50)).ok());
         wait_for(Some(patience.timeout), &patience.progress, answer)?.unwrap_or_else(|| {
             Err(Fault::error(Code::Timeout, format!("{} {}.", to.name(), worker::timed_out(patience.timeout))))

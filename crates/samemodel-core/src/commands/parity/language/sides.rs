@@ -53,7 +53,7 @@ pub enum Subject {
 /// A subject whose files are on this machine.
 pub enum Local {
     Folder(Package, LocalCopy),
-    Gguf(Package, LocalCopy),
+    Gguf(Package, #[expect(dead_code, reason = "a download is deleted when it is dropped")] LocalCopy),
     /// With the folder of its tokenizer, if it has one.
     Onnx(Package, Program, Option<LocalCopy>),
     Served(Endpoint),

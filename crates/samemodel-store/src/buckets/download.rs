@@ -3,18 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, TryStreamExt};
-use object_store::{GetOptions, ObjectMeta, ObjectStore};
+use object_store::{GetOptions, ObjectMeta};
 use samemodel_base::bytes::remote::{Source, Stream};
 use samemodel_base::fault::{Code, Fault, Result};
 
 use super::client::Client;
 use super::refusal::changed;
 
-/// What the connection delivers in one go.
-type Frame = Box<dyn AsRef<[u8]> + Send>;
-type Body = BoxStream<'static, object_store::Result<Frame>>;
+type Body = BoxStream<'static, object_store::Result<Bytes>>;
 
 pub struct Object {
     pub client: Arc<Client>,
@@ -28,7 +27,7 @@ impl Object {
         let ObjectMeta { location, e_tag, version, .. } = &self.pinned;
         let version = version.clone().filter(|_| e_tag.is_none());
         let options = GetOptions { range: Some(range.into()), if_match: e_tag.clone(), version, ..Default::default() };
-        let answer = match self.client.ask(&self.name, self.client.store.get_opts(location, options)) {
+        let answer = match self.client.ask(&self.name, self.client.access.store.get_opts(location, options)) {
             // It was there when it was opened, so its absence must not pass for a fact about the model.
             Err(fault) if fault.code == Code::NotFound => return Err(changed(&self.name)),
             answer => answer?,
@@ -37,7 +36,7 @@ impl Object {
         if !self.is(&answer.meta) {
             return Err(changed(&self.name));
         }
-        Ok(answer.into_stream().map_ok(|frame| Box::new(frame) as Frame).boxed())
+        Ok(answer.into_stream())
     }
 
     fn is(&self, found: &ObjectMeta) -> bool {
@@ -59,7 +58,7 @@ impl Source for Object {
 
     fn open(self: Arc<Self>, range: Range<u64>) -> Result<Box<dyn Stream>> {
         let body = self.request(range.clone())?;
-        Ok(Box::new(Download { object: self, body, frame: Box::new([]), asked: range.start, rest: range }))
+        Ok(Box::new(Download { object: self, body, frame: Bytes::new(), asked: range.start, rest: range }))
     }
 }
 
@@ -68,7 +67,7 @@ struct Download {
     object: Arc<Object>,
     body: Body,
     /// The bytes just before `rest`.
-    frame: Frame,
+    frame: Bytes,
     /// Where `body` began.
     asked: u64,
     rest: Range<u64>,
@@ -80,7 +79,7 @@ impl Download {
         let Object { client, name, .. } = &*self.object;
         match client.wait(self.body.next())? {
             Some(Ok(frame)) => {
-                self.rest.start += (*frame).as_ref().len() as u64;
+                self.rest.start += frame.len() as u64;
                 self.frame = frame;
             }
             _ if self.rest.start > self.asked => {
@@ -105,7 +104,7 @@ impl Stream for Download {
             while self.rest.start <= offset {
                 self.advance()?;
             }
-            let frame = (*self.frame).as_ref();
+            let frame = &self.frame;
             let available = &frame[frame.len() - (self.rest.start - offset) as usize..];
             let (filled, rest) = buffer.split_at_mut(available.len().min(buffer.len()));
             filled.copy_from_slice(&available[..filled.len()]);

@@ -18,6 +18,9 @@ impl Profile {
         if let Some(services) = profile.get("services").map(str::to_owned) {
             profile.add(config, |words| words == ["services", &services]);
         }
+        if let Some(session) = profile.get("sso_session").map(str::to_owned) {
+            profile.add(config, |words| words == ["sso-session", &session]);
+        }
         profile
     }
 

@@ -2,16 +2,19 @@
 
 use std::error::Error as _;
 use std::iter::successors;
-use std::sync::LazyLock;
 
-use fancy_regex::Regex;
 use object_store::Error;
 use samemodel_base::fault::{Code, Fault};
 
-/// The library tells the status and the store's code for it only in its text.
-static ANSWER: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?s)status code: (\d{3})(?:.*?<Code>([A-Za-z]{1,40})</Code>)?").expect("the pattern is valid")
-});
+use super::client::Access;
+
+/// The status and the store's code for it, which the library tells only in its text.
+fn answer_in(text: &str) -> Option<(&str, &str)> {
+    let (status, rest) = text.split_once("status code: ")?.1.split_at_checked(3)?;
+    let code = rest.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>")).map(|(code, _)| code);
+    let is_a_word = |code: &&str| code.len() <= 40 && code.bytes().all(|it| it.is_ascii_alphabetic());
+    Some((status, code.filter(is_a_word).unwrap_or_default()))
+}
 
 pub fn changed(name: &str) -> Fault {
     Fault::error(
@@ -20,24 +23,22 @@ pub fn changed(name: &str) -> Fault {
     )
 }
 
-pub fn refusal(subject: &str, error: &Error) -> Fault {
+pub fn refusal(subject: &str, error: &Error, access: &Access) -> Fault {
     let text = error.to_string();
-    let answer = ANSWER.captures(&text).ok().flatten();
-    let part = |index| answer.as_ref().and_then(|answer| answer.get(index)).map_or("", |part| part.as_str());
-    let (status, code) = (part(1), part(2));
+    let (status, code) = answer_in(&text).unwrap_or_default();
     let unread = |kind, why: &str| Fault::error(kind, format!("{subject} could not be read: {why}."));
     let answered = |kind, advice: &str| {
         unread(kind, &format!("its store answered {}. {advice}", format!("{status} {code}").trim_end()))
     };
     match (status, code) {
         _ if matches!(error, Error::InvalidPath { .. }) => super::odd_key(subject),
+        // Azure does not tell a stranger that a container exists.
+        ("404", "ResourceNotFound") if access.is_anonymous => answered(Code::NoCredentials, access.advice),
         ("404", _) => super::absent(subject),
         ("412" | "416", _) => changed(subject),
         (_, "AuthorizationHeaderMalformed") => answered(Code::Denied, "Set AWS_REGION to the bucket's region"),
-        ("400" | "401" | "403", _) => answered(
-            Code::Denied,
-            "Check that the credentials are current, and allow s3:GetObject and s3:ListBucket in this region",
-        ),
+        ("400" | "401" | "403", _) if access.is_anonymous => answered(Code::NoCredentials, access.advice),
+        ("400" | "401" | "403", _) => answered(Code::Denied, access.advice),
         ("", _) if text.contains("redirect without LOCATION") => {
             unread(Code::Network, "its bucket is in another region. Set AWS_REGION")
         }
@@ -49,6 +50,6 @@ pub fn refusal(subject: &str, error: &Error) -> Fault {
                 &format!("its store gave no usable answer{cause}. Check the network and the endpoint"),
             )
         }
-        _ => answered(Code::Network, "Run again later, or allow more tries in AWS_MAX_ATTEMPTS"),
+        _ => answered(Code::Network, "Run again later"),
     }
 }

@@ -1,44 +1,56 @@
-//! `s3://bucket/key`: a bucket as a store.
+//! `s3://`, `gs://` and `az://`: a bucket as a store.
 
+mod amazon;
+mod azure;
 mod client;
 mod download;
-mod profile;
+mod google;
 mod refusal;
-mod settings;
+mod transport;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use client::Client;
+use client::{Access, Client, Waiter};
 use download::Object;
 use foldhash::HashSet;
 use object_store::path::Path as Key;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{ObjectMeta, ObjectStoreExt};
 use samemodel_base::fault::{Code, Fault, Result};
 use samemodel_base::progress::Progress;
 
-use crate::bucket::{is_bucket, s3_name};
+use crate::bucket_address::{BucketAddress, Provider};
 use samemodel_base::bytes::remote::{Blocks, RemoteFile};
 use samemodel_base::bytes::{Bytes, Folder, Listed, Place, Store};
 
-/// `address` is what follows `s3://`.
-pub fn locate(address: &str, progress: &Progress) -> Result<Place> {
-    let (name, path) = address.split_once('/').unwrap_or((address, ""));
-    if !is_bucket(name) {
-        let message = "An S3 address has the form s3://bucket/key. Credentials go in the environment or a profile.";
-        return Err(Fault::error(Code::Usage, message));
+pub fn locate(address: &BucketAddress, progress: &Progress) -> Result<Place> {
+    let (bucket, waiter) = (&address.bucket, Waiter::new(progress)?);
+    match address.provider {
+        Provider::Google => open(address, google::connect(bucket, &waiter)?, waiter),
+        Provider::Azure => open(address, azure::connect(bucket, &waiter)?, waiter),
+        Provider::Amazon => {
+            let mut account = amazon::Account::from_environment(&waiter)?;
+            match open(address, account.connect(bucket)?, waiter) {
+                Err(_) if account.moves_to_stated_region() => {
+                    open(address, account.connect(bucket)?, Waiter::new(progress)?)
+                }
+                outcome => outcome,
+            }
+        }
     }
-    let client = Arc::new(Client::connect(name, progress)?);
-    let bucket = Bucket { name: name.to_owned(), client, blocks: Arc::default(), seen: Mutex::default() };
-    let root = Folder::root(Arc::new(bucket));
+}
+
+fn open(BucketAddress { provider, bucket, path }: &BucketAddress, access: Access, waiter: Waiter) -> Result<Place> {
+    let (name, client) = (provider.name_of(bucket), Arc::new(Client::new(access, waiter)));
+    let root = Folder::root(Arc::new(Bucket { name, client, blocks: Arc::default(), seen: Mutex::default() }));
     // The user wrote this name, so a wrong one says nothing of the model.
-    let folder = root.subfolder(path.trim_end_matches('/')).map_err(|_| odd_key(&s3_name(address)))?;
+    let folder = root.subfolder(path.trim_end_matches('/')).map_err(|_| odd_key(&format!("{}/{path}", root.name())))?;
     // Keys have no folders, so a name without a final slash may be either, or an empty object that marks the folder.
     let object = (!path.is_empty() && !path.ends_with('/')).then(|| root.open(path));
     let as_file = |object: Result<Bytes>| Ok(Place::File(object?, root.subfolder(parent(path))?));
     let may_be_folder = |object: &Result<Bytes>| match object {
         Ok(file) => file.is_empty(),
-        Err(fault) => [Code::NotFound, Code::Denied].contains(&fault.code),
+        Err(fault) => [Code::NotFound, Code::Denied, Code::NoCredentials].contains(&fault.code),
     };
     match object {
         Some(object) if !may_be_folder(&object) => as_file(object),
@@ -61,6 +73,7 @@ fn odd_key(name: &str) -> Fault {
 }
 
 struct Bucket {
+    /// With its scheme.
     name: String,
     client: Arc<Client>,
     blocks: Arc<Blocks>,
@@ -97,7 +110,7 @@ impl Bucket {
             None if seen.listings.contains_key(parent(path)) => return Err(absent(&self.describe(path))),
             None => drop(seen),
         }
-        let found = self.client.ask(&self.describe(path), self.client.store.head(&self.key(path)?))?;
+        let found = self.client.ask(&self.describe(path), self.client.access.store.head(&self.key(path)?))?;
         Ok(self.pin(&mut self.seen(), found))
     }
 }
@@ -108,7 +121,8 @@ impl Store for Bucket {
             return Ok(listing.clone());
         }
         let prefix = self.key(path)?;
-        let found = self.client.ask(&self.describe(path), self.client.store.list_with_delimiter(Some(&prefix)))?;
+        let found =
+            self.client.ask(&self.describe(path), self.client.access.store.list_with_delimiter(Some(&prefix)))?;
         let listed = |key: &Key, is_folder| Listed { name: key.filename().unwrap_or_default().to_owned(), is_folder };
         let mut listing: Vec<_> = found.common_prefixes.iter().map(|key| listed(key, true)).collect();
         let mut seen = self.seen();
@@ -129,7 +143,7 @@ impl Store for Bucket {
     }
 
     fn describe(&self, path: &str) -> String {
-        if path.is_empty() { format!("s3://{}", self.name) } else { format!("s3://{}/{path}", self.name) }
+        if path.is_empty() { self.name.clone() } else { format!("{}/{path}", self.name) }
     }
 
     fn is_remote(&self) -> bool {
