@@ -49,7 +49,9 @@ def write_source(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     tokens, merges = vocabulary()
     model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": model}, indent=2, ensure_ascii=False))
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {"pre_tokenizer": by_bytes, "decoder": by_bytes, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, indent=2, ensure_ascii=False))
 
 
 def write_gguf(path: Path, source: Path, dtype: torch.dtype) -> None:

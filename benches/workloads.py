@@ -104,7 +104,15 @@ def strided(stem: Path, folder: Path) -> None:
 
 def deflated(stem: Path, folder: Path) -> None:
     """One deflated zip record that holds 256 MiB."""
-    state = {"embed.weight": noise((8192, 16384))}
+    write_deflated(stem, folder, {"embed.weight": noise((8192, 16384))})
+
+
+def records(stem: Path, folder: Path) -> None:
+    """A deflated checkpoint of 17 tensors and 260 MB."""
+    write_deflated(stem, folder, decoder(2, 4000, torch.bfloat16))
+
+
+def write_deflated(stem: Path, folder: Path, state: State) -> None:
     save_file(state, stem.with_suffix(".safetensors"))
     with tempfile.TemporaryFile(dir=folder) as stored:
         torch.save(state, stored)
@@ -199,7 +207,7 @@ def experts(stem: Path, _: Path) -> None:
 WORKLOADS: dict[str, Callable[[Path, Path], None]] = {
     recipe.__name__: recipe
     for recipe in (graph, external, exact, cast, drift, many, ported, renamed, huge, strided, deflated, llama, halved)
-} | {recipe.__name__: recipe for recipe in (experts, tied, averaged, flipped)}
+} | {recipe.__name__: recipe for recipe in (records, experts, tied, averaged, flipped)}
 
 
 def make(folder: Path, name: str) -> None:

@@ -34,19 +34,20 @@ SIZES = {
 }
 
 
-def shrunk(config):
-    """The arguments for a smaller config. What is left out is worked out again."""
-    arguments = {}
+def shrunk(config, sizes=None):
+    """The arguments for a smaller config. What is left out is worked out again. `sizes` go before the usual ones."""
+    arguments, patterns = {}, [*(sizes or {}).items(), *SIZES.items()]
     for key, value in vars(config).items():
-        size = next((size for pattern, size in SIZES.items() if re.search(pattern, key)), None)
+        size = next((size for pattern, size in patterns if re.search(pattern, key)), None)
         if isinstance(value, tf.PreTrainedConfig):
-            arguments[key] = shrunk(value) | {"model_type": value.model_type}
+            arguments[key] = shrunk(value, sizes) | {"model_type": value.model_type}
         elif type(value) is int and size is not None:
             arguments[key] = min(value, size)
         elif isinstance(value, list | tuple) and value and type(value[0]) is int and size is not None:
             arguments[key] = [min(it, size) for it in value]
         elif isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", None):
-            arguments[key] = [value[0], value[-1]]
+            layers = next(size for pattern, size in patterns if re.search(pattern, "num_hidden_layers"))
+            arguments[key] = [*value[: layers - 1], value[-1]]
     return arguments
 
 

@@ -3,6 +3,10 @@
 Needs the libraries of tests/recipes/quantizers.txt. Files in the work folder are reused by later runs.
 """
 
+import argparse
+import json
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +14,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "recipes"))
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 
 from quantized_kit import auto_round, bitsandbytes, gptqmodel, llmcompressor, load, mlx, torchao
 
@@ -43,13 +48,79 @@ RELEASES = {
 }
 
 
-def write(work, layers, model=SMOLLM):
+#: Each fault is planted in the source, in a tensor of its own.
+SIZES = [0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 4]
+SMALL_FAULTS = {
+    "1.self_attn.q_proj": lambda weight, size: weight / (1 + size),
+    "2.self_attn.o_proj": lambda weight, size: weight + size * weight.std() * torch.randn_like(weight),
+    "3.mlp.gate_proj": lambda weight, size: weight.index_put(ONE, weight[ONE] + size * weight[ONE[0]].abs().max()),
+}
+ONE = torch.tensor(100), torch.tensor(200)
+GROSS_FAULTS = {
+    "0.self_attn.q_proj": lambda weight, _: weight.T,
+    "1.mlp.down_proj": lambda weight, _: torch.randn_like(weight) * weight.std(),
+    "2.mlp.gate_proj": lambda _, state: state["model.layers.2.mlp.up_proj.weight"],
+    "3.self_attn.k_proj": lambda _, state: state["model.layers.2.self_attn.k_proj.weight"],
+}
+
+
+def write(work, layers):
     if not (work / "source").exists():
-        config = tf.AutoConfig.from_pretrained(model, num_hidden_layers=layers)
-        load(model, config=config).save_pretrained(work / "source")
+        load(SMOLLM, config=tf.AutoConfig.from_pretrained(SMOLLM, num_hidden_layers=layers)).save_pretrained(work / "source")
         (work / "source/generation_config.json").unlink()
-    ids = tf.AutoTokenizer.from_pretrained(model)(TEXT.read_text()).input_ids
+    ids = tf.AutoTokenizer.from_pretrained(SMOLLM)(TEXT.read_text()).input_ids
     samples = torch.tensor(ids[: SAMPLES * SAMPLE_LENGTH]).view(SAMPLES, -1)
     for name, quantize in RELEASES.items():
         if not (work / name).exists():
-            yield name, lambda: quantize(work / "source", work / name, samples)
+            quantize(work / "source", work / name, samples)
+
+
+def planted(work, folder, faults, argument=None):
+    if not (work / folder).exists():
+        torch.manual_seed(0)
+        state = load_file(work / "source/model.safetensors")
+        changed = {f"model.layers.{module}.weight": fault for module, fault in faults.items()}
+        changed = {name: fault(state[name].float(), argument or state) for name, fault in changed.items()}
+        state |= {name: weight.bfloat16().contiguous().clone() for name, weight in changed.items()}
+        save_file(state, shutil.copytree(work / "source", work / folder) / "model.safetensors", {"format": "pt"})
+    return work / folder
+
+
+def row(binary, work, name):
+    """The table's cells, and whether the honest release passes and each gross fault fails."""
+
+    def compare(source):
+        command = [binary, "compare", source, work / name, "--allow-quantized", "--json"]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+    def caught(source):
+        failed = (entry["source"] for entry in compare(source)["entries"] if entry["status"] == "different")
+        return {name.removeprefix("model.layers.").removesuffix(".weight") for name in failed}
+
+    honest = compare(work / "source")
+    ratios = [entry["quantized"]["snr_db"] for entry in honest["entries"] if entry.get("quantized")]
+    if not honest["passed"]:
+        return [name, next(it["message"] for it in honest["findings"] if it["severity"] == "error")], False
+    least, open_faults = dict.fromkeys(SMALL_FAULTS, "none"), set(SMALL_FAULTS)
+    for size in reversed(SIZES):
+        open_faults &= caught(planted(work, f"planted-{size}", SMALL_FAULTS, size)) if open_faults else set()
+        least |= dict.fromkeys(open_faults, f"{size * 100:g}%")
+    is_right = caught(planted(work, "planted-gross", GROSS_FAULTS)) >= set(GROSS_FAULTS)
+    return [name, f"{min(ratios):.0f} to {max(ratios):.0f}", *least.values()], is_right
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--layers", type=int, default=30, help="keep only the first layers, at least 4")
+    args = parser.parse_args()
+    write(args.work, args.layers)
+    rows = [row(args.binary, args.work, name) for name in RELEASES]
+    for cells, is_right in rows:
+        print("|", " | ".join(cells), "|" if is_right else "| WRONG")
+    return not all(is_right for _, is_right in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -159,8 +159,8 @@ def orbax_folders():
 
     shutil.copytree("plain2", "lost-chunk", ignore=shutil.ignore_patterns("1.1"))
     yield step("check lost-chunk", 1, "broken", codes=["chunks"], says=["kernel"])
-    shutil.copytree("ocdbt2", "lost-process", ignore=shutil.ignore_patterns("ocdbt.process_0"))
-    yield step("check lost-process", 1, "broken", codes=["lost-shard"])
+    shutil.copytree("ocdbt2", "lost-data", ignore=shutil.ignore_patterns("d", "ocdbt.process_0"))
+    yield step("check lost-data", 1, "broken", codes=["lost-shard"])
 
 
 @case

@@ -103,11 +103,11 @@ def mistral():
     save_model("MistralForCausalLM", dtype=torch.float16, **DECODER, head_dim=8, sliding_window=16)
     save_sentencepiece()
     convert("good.gguf", "--outtype", "f16")
-    yield step("compare hf good.gguf", 0, "equivalent", says=["sliding_window is 16"])
+    yield step("compare hf good.gguf", 1, "different", says=["sliding_window is 16.*from token 17 on"])
     yield from honest(flags="--ignore-setting sliding_window")
     name = "blk.0.attn_k.weight"
     wrong = interleaved(stored("model.layers.0.self_attn.k_proj.weight"), 4)
-    yield from planted({name: wrong}, "wrong head count, 4")
+    yield from planted({name: wrong}, "wrong head count, 4", flags="--ignore-setting sliding_window")
     File().save("headless.gguf", tensors={"output.weight": None})
     yield step("compare hf headless.gguf", 1, "different", entries={"lm_head.weight": MISSING}, says=["values differ"])
 
@@ -203,11 +203,17 @@ def gemma3():
     save_model("Gemma3ForCausalLM", **WINDOWED | {"vocab_size": 40})
     save_byte_level()
     convert()
-    assert len(File().tensors[EMBEDDING]) == 33
+    file = File()
+    assert len(file.tensors[EMBEDDING]) == 33
+    # The converter still lists 40 tokens, and llama.cpp refuses that.
+    shutil.move("good.gguf", "padded.gguf")
+    yield step("check padded.gguf", 1, "broken", says=["number of tokens"])
+    lists = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
+    file.save("good.gguf", {key: file.metadata[key][:33] for key in lists})
     yield step("compare hf good.gguf --strict", 0, "equivalent", says=["last 7 of 40 rows"])
     yield from norm_copied("blk.0.attn_q_norm.weight", "model.layers.0.self_attn.q_norm.weight")
     File().save("short.gguf", tensors={EMBEDDING: File().tensors[EMBEDDING][:29]})
-    yield step("compare hf short.gguf", 1, "different", entries={EMBEDDING: differs("cropped")})
+    yield step("compare hf short.gguf", 1, "broken", entries={EMBEDDING: differs("cropped")})
 
 
 @case

@@ -11,8 +11,8 @@ from kit import (
     EXTRA,
     MISSING,
     case,
+    copy_of,
     differs,
-    edit_json,
     equivalent,
     identical,
     refused,
@@ -66,6 +66,8 @@ def write(path, tensors, architecture="llama", matrices=Type.BF16, alignment=Non
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(6)
+    writer.add_tokenizer_model("none")
     for name, values in tensors.items():
         kind = matrices if values.shape[1:] == (32,) else Type.F32
         writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
@@ -79,7 +81,8 @@ def patched(path, offset, layout, value, original="a.gguf"):
 
 
 def after(text, path="a.gguf"):
-    return Path(path).read_bytes().index(text.encode()) + len(text)
+    """A tensor's name may also occur in the metadata, which comes first."""
+    return Path(path).read_bytes().rindex(text.encode()) + len(text)
 
 
 def small():
@@ -98,7 +101,7 @@ def containers():
     for path in ("version-2.gguf", "big-endian.gguf", "aligned.bin"):
         yield identical(2, f"compare a.gguf {path} --strict")
     save_st({"one": torch.tensor(tensors["one"]).half(), "two": torch.tensor(tensors["two"])})
-    yield identical(2, "compare b.safetensors a.gguf")
+    yield step("compare b.safetensors a.gguf", 2, "error", counts={"identical": 2}, codes=["unknown-architecture"])
     yield step("inspect a.gguf", 0, "sound", counts={"tensors": 2, "elements": 67}, prints=[r"f16 \[2, 32\]", "1e-5"])
 
 
@@ -165,7 +168,7 @@ def steps_left_out():
     yield step("compare hf/model.safetensors good.gguf", 0, "equivalent", says=["metadata .* was not compared"])
     for line in ("hf unpermuted.gguf", "unpermuted.gguf hf", "hf unpermuted-q8.gguf --allow-quantized"):
         yield step(f"compare {line}", 1, "different", counts={"different": 2}, says=["`permute` step was left out"])
-    yield step("compare hf unnamed.gguf", 1, "different", counts={"compared": 0})
+    yield step("compare hf unnamed.gguf", 1, "broken", counts={"compared": 0})
 
 
 @case
@@ -192,7 +195,7 @@ def ties():
     write("spelled.gguf", tensors | {"output.weight": tensors["token_embd.weight"]})
     write("other.gguf", tensors | {"output.weight": -tensors["token_embd.weight"]})
     write("headed.gguf", without(tensors, "token_embd.weight") | {"output.weight": tensors["token_embd.weight"]})
-    yield step("compare hf headed.gguf", 1, "different", says=["no token_embd"])
+    yield step("compare hf headed.gguf", 1, "broken", says=["no token_embd"])
     for line in ("hf spelled.gguf", "spelled.gguf hf", "spelled.gguf tied.gguf", "tied.gguf spelled.gguf"):
         yield step(f"compare {line}", 0, "equivalent", entries={"output.weight": equivalent("tie")})
     yield step("compare hf other.gguf", 1, "different", entries={"output.weight": differs("scaled")})
@@ -216,13 +219,11 @@ def adapter():
 
 @case
 def unknown_architecture():
-    """Nothing is guessed: rules are proposed, and the model passes only once they are given."""
+    """Equal values are reported, and prove nothing of a layout. Two GGUF files need no table."""
     write("a.gguf", source("novel"), "novel")
-    says = ["`novel`, is not known", "Proposed rule"]
-    yield step("compare hf a.gguf --write-rules rules.toml", 1, "different", counts={"compared": 0}, says=says)
-    yield step("compare hf a.gguf --rules rules.toml", 0, "equivalent", says=["only the usual keys"])
-    shutil.copytree("hf", "wider")
-    edit_json("wider/config.json", lambda config: config.update(num_attention_heads=8))
-    yield step("compare wider a.gguf --rules rules.toml", 1, "different", says=["head_count is 4"])
+    says = ["`novel`, is not known", "11 of the export's 11 tensors", "parity"]
+    yield step("compare hf a.gguf", 2, "error", counts={"compared": 11}, says=says, never_says=["Proposed rule"])
+    yield step("check a.gguf", 2, "error", codes=["unknown-architecture"])
+    yield identical(11, f"compare a.gguf {copy_of('a.gguf')}")
     File("a.gguf").save("scaled.gguf", {"novel.logit_scale": 0.5})
     yield step("compare a.gguf scaled.gguf", 1, "different", says=["logit_scale is 0.5"])

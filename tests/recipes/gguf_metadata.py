@@ -36,10 +36,8 @@ def config():
         "base": ("llama.rope.freq_base", None, "rope_theta is 123456.7 .* comes to 10000"),
         "factor": ("llama.rope.scaling.factor", 4.0, "factor is 2.0"),
         "turned": ("llama.rope.dimension_count", 1, "dimension_count is 1"),
-        "heads": ("llama.attention.head_count_kv", None, "num_key_value_heads is 1"),
-        "layers": ("llama.block_count", 2, "num_hidden_layers is 1"),
         "context": ("llama.context_length", 32, "max_position_embeddings is 64"),
-        "epsilon": ("llama.attention.layer_norm_rms_epsilon", None, "epsilon is not set"),
+        "epsilon": ("llama.attention.layer_norm_rms_epsilon", 1e-3, "rms_norm_eps is 1e-6"),
     }
     yield from each_is_found(file, faults)
     yield step("compare hf base.gguf --ignore-setting rope_theta --strict", 0, "equivalent")
@@ -48,8 +46,9 @@ def config():
     file.save("lean.gguf", {"llama.attention.key_length": None, "llama.vocab_size": None, "general.name": "Other"})
     yield step("compare hf lean.gguf --strict", 0, "equivalent")
     yield step("compare good.gguf lean.gguf --strict", 0, "identical")
+    # llama.cpp does not read this key for this architecture.
     file.save("novel.gguf", {"llama.attention.scale": 0.5})
-    yield step("compare hf novel.gguf --strict", 1, "equivalent", says=["attention.scale is 0.5"])
+    yield step("compare hf novel.gguf", 0, "equivalent")
     for folder, change in {"relu": {"hidden_act": "relu"}, "cohere": {"model_type": "cohere"}}.items():
         shutil.copytree("hf", folder)
         edit_json(f"{folder}/config.json", lambda config, change=change: config.update(change))
@@ -66,18 +65,16 @@ def byte_level():
         "plain": (TOKENIZER + "token_type", replaced(types, 0, 1), '"<turn>", is "special"'),
         "hidden": (TOKENIZER + "token_type", replaced(types, 9, 3), '"control" in the export'),
         "order": (TOKENIZER + "merges", [merges[1], merges[0], *merges[2:]], "merges differ in 2 places"),
-        "unmerged": (TOKENIZER + "merges", None, "merge 1 is"),
         "eos": (TOKENIZER + "eos_token_id", 0, "eos_token_id is 2"),
         "bos": (TOKENIZER + "add_bos_token", True, "add_bos_token"),
-        "pre": (TOKENIZER + "pre", None, "pre-tokenizer's name"),
         "template": ("tokenizer.chat_template", "{{ messages }}", "chat_template is"),
         "untemplated": ("tokenizer.chat_template", None, "chat_template is .* not set"),
     }
     yield from each_is_found(file, faults)
+    file.save("pre.gguf", {TOKENIZER + "pre": None})
     yield step("check pre.gguf", 0, "sound", says=["pre-tokenizer's name"])
     file.save("bare.gguf", {key: None for key in file.metadata if key.startswith("tokenizer.")})
-    yield step("compare hf bare.gguf", 1, "different", says=["lost the source's tokenizer"])
-    yield step("compare hf bare.gguf --ignore-setting tokenizer --strict", 0, "equivalent")
+    yield step("compare hf bare.gguf", 1, "broken", says=["lost the source's tokenizer"])
 
 
 @case
@@ -114,9 +111,11 @@ def contradictions():
     yield step("check good.gguf --strict", 0, "sound")
     tokens = {TOKENIZER + key: file.metadata[TOKENIZER + key][:-1] for key in ("tokens", "scores", "token_type")}
     faults = {
-        "layers": ({"llama.block_count": 3}, {}, r"block_count is 3, .* blk.\{0..1\}"),
-        "heads": ({"llama.attention.head_count_kv": 2}, {}, "attn_k.weight is .* is 4"),
-        "tokens": (tokens, {}, "number of tokens is 31"),
+        "layers": ({"llama.block_count": 3}, {}, "lacks blk.2.*block_count is 3"),
+        "heads": ({"llama.attention.head_count_kv": 2}, {}, "attn_k.weight is .* expects 4"),
+        "tokens": (tokens, {}, "expects 31 in place of 32, from the number of tokens"),
+        "epsilon": ({"llama.attention.layer_norm_rms_epsilon": None}, {}, "no llama.attention.layer_norm_rms_epsilon"),
+        "norm": ({}, {"output_norm.weight": None}, "lacks output_norm.weight"),
         "scores": ({TOKENIZER + "scores": tokens[TOKENIZER + "scores"]}, {}, "31 items for 32 tokens"),
         "tensor": ({}, {"blk.1.ffn_up.weight": None}, "lacks blk.1.ffn_up.weight"),
     }

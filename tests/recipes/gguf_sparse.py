@@ -3,14 +3,15 @@
 import gguf
 import torch
 
+from gguf_files import LAYER
 from gguf_kit import File, finish
 from kit import case, save_st, step, write_json
 
 TOKENS = ["<s>", "</s>", "<turn>", "a", "b", "ab"]
 CONFIG = {"model_type": "mistral", "hidden_size": 4, "num_attention_heads": 2, "num_key_value_heads": 2}
-CONFIG |= {"num_hidden_layers": 0, "intermediate_size": 4, "max_position_embeddings": 64, "rms_norm_eps": 1e-5}
-SIZES = {"embedding_length": 4, "attention.head_count": 2, "block_count": 0, "feed_forward_length": 4}
-SIZES |= {"context_length": 64, "attention.layer_norm_rms_epsilon": 1e-5}
+CONFIG |= {"num_hidden_layers": 1, "intermediate_size": 4, "max_position_embeddings": 64, "rms_norm_eps": 1e-5}
+SIZES = {"embedding_length": 4, "attention.head_count": 2, "block_count": 1, "feed_forward_length": 4}
+SIZES |= {"vocab_size": len(TOKENS), "context_length": 64, "attention.layer_norm_rms_epsilon": 1e-5}
 KEY = "tokenizer.ggml."
 
 
@@ -26,12 +27,15 @@ def write(path, metadata, tensors):
 
 def pair(metadata=(), **folders):
     """good.gguf, and a folder for each change to the config."""
-    embedding, norm = torch.randn(len(TOKENS), 4), torch.randn(4)
+    modules = {"model.embed_tokens": ("token_embd", (len(TOKENS), 4)), "model.norm": ("output_norm", (4,))}
+    modules |= {f"model.layers.0.{name}": (f"blk.0.{it}", (4,) * len(shape)) for name, (it, shape) in LAYER.items()}
+    # A head of two dimensions is the same in both rotary orders.
+    state = {name: torch.randn(shape) for name, (_, shape) in modules.items()}
     for folder, change in folders.items():
-        save_st({"model.embed_tokens.weight": embedding, "model.norm.weight": norm}, f"{folder}/model.safetensors")
+        save_st({f"{name}.weight": value for name, value in state.items()}, f"{folder}/model.safetensors")
         write_json(f"{folder}/config.json", CONFIG | {"vocab_size": len(TOKENS), "sliding_window": None} | change)
-    sizes = {f"llama.{key}": value for key, value in SIZES.items()}
-    write("good.gguf", sizes | dict(metadata), {"token_embd.weight": embedding, "output_norm.weight": norm})
+    sizes = {f"llama.{key}": value for key, value in SIZES.items()} | {KEY + "model": "none"}
+    write("good.gguf", sizes | dict(metadata), {f"{modules[name][0]}.weight": value for name, value in state.items()})
     return File()
 
 
@@ -49,10 +53,10 @@ def untied():
 
 @case
 def window():
-    """A window that both sides state is compared, though llama.cpp does not apply it to this architecture."""
-    pair({"llama.attention.sliding_window": 16}, same={"sliding_window": 16}, other={"sliding_window": 32})
-    yield step("compare same good.gguf", 0, "equivalent")
-    yield step("compare other good.gguf", 1, "different", says=["sliding_window is 32"])
+    """llama.cpp does not apply a window to this architecture, whatever the file states."""
+    pair({"llama.attention.sliding_window": 16}, stated={"sliding_window": 16}, wide={"sliding_window": 64})
+    yield step("compare stated good.gguf", 1, "different", says=["sliding_window is 16.*from token 17 on"])
+    yield step("compare wide good.gguf", 0, "equivalent")
 
 
 @case
@@ -62,14 +66,15 @@ def special_tokens():
     stated |= {"bos_token_id": 0, "eos_token_id": 1, "eot_token_id": 2, "add_bos_token": True}
     file = pair({KEY + key: value for key, value in stated.items()}, hf={})
     model = {"type": "BPE", "vocab": {token: id for id, token in enumerate(TOKENS)}, "merges": ["a b"]}
+    stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     added = [{"id": 2, "content": "<turn>", "special": True}]
-    write_json("hf/tokenizer.json", {"model": model, "added_tokens": added, "pre_tokenizer": {"type": "ByteLevel"}})
+    write_json("hf/tokenizer.json", {"model": model, "added_tokens": added, "pre_tokenizer": stage})
     write_json("hf/tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True})
     yield step("compare hf good.gguf --strict", 0, "equivalent")
     faults = {
         "eot_token_id": (3, 'ordinary token "a"'),
         "add_bos_token": (False, "add_bos_token is true"),
-        "model": (None, "tokenizer.ggml.model is not set"),
+        "model": ("llama", 'tokenizer.ggml.model is "llama"'),
     }
     for key, (value, says) in faults.items():
         file.save(f"{key}.gguf", {KEY + key: value})
@@ -86,7 +91,7 @@ def container():
     write("bare.gguf", {}, {"blk.0.attn_q.weight": weight})
     write("layered.gguf", {"llama.block_count": 1}, {"blk.0.attn_q.weight": weight})
     yield step("check bare.gguf", 0, "sound", says=["no llama.block_count"])
-    yield step("check layered.gguf", 1, "broken", says=["lacks token_embd"])
+    yield step("check layered.gguf", 1, "broken", says=["lacks blk.0.attn_k"])
     yield step("compare a.safetensors bare.gguf", 2, "error", says=["gives attention.head_count"])
 
 

@@ -16,6 +16,9 @@ from kit import RECIPES, write_json
 TESTS = Path(__file__).resolve().parents[1]
 LOCAL_PATHS = [str(path).encode() for path in (TESTS.parent, sys.prefix, sys.base_prefix)]
 
+# A process that has used OpenMP's threads hangs when it is forked into ranks.
+torch.set_num_threads(1)
+
 
 def contents(file):
     yield file.read_bytes()

@@ -128,7 +128,9 @@ def against_sources(model, inputs, paths, *faults):
         torch.save(faulty.state_dict(), source)
         for path in paths:
             assert_differs(faulty, path, inputs)
-            yield step(f"compare {source} {path}", 1, "different", says=["differ|source's|holds|unrelated|correlat"])
+            # A finding may give the module's other parameter, where the exporter folded two into one.
+            modules = "|".join(name.rpartition(".")[0].partition(".parametrizations")[0] or name for name in names)
+            yield step(f"compare {source} {path}", 1, "different", says=[modules])
 
 
 def default_export(model, inputs, *faults):

@@ -216,7 +216,7 @@ def merged_decoder():
     model = shaken(tf.GPT2LMHeadModel(config))
     model.save_pretrained("source")
     model.config.save_pretrained("onnx")
-    export_named(model, {"input_ids": IDS}, "onnx/decoder_model.onnx", "logits")
+    export_named(model, TEXT, "onnx/decoder_model.onnx", "logits")
     merged = onnx.load("onnx/decoder_model.onnx")
     branch = onnx.helper.make_graph(merged.graph.node, "branch", [], merged.graph.output)
     branch.node[-1].output[0] = branch.output[0].name = "inner"
@@ -226,17 +226,15 @@ def merged_decoder():
     )
     merged.graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
     onnx.save(merged, "onnx/decoder_model_merged.onnx")
-    cached = {"input_ids": IDS, "use_cache_branch": torch.tensor([True])}
-    assert np.array_equal(
-        run("onnx/decoder_model_merged.onnx", cached), run("onnx/decoder_model.onnx", {"input_ids": IDS})
-    )
+    cached = TEXT | {"use_cache_branch": torch.tensor([True])}
+    assert np.array_equal(run("onnx/decoder_model_merged.onnx", cached), run("onnx/decoder_model.onnx", TEXT))
     yield step("compare source onnx", 0, PASSES, prints=["decoder_model_merged.onnx"])
     short = copy.deepcopy(model)
     del short.transformer.h[1]
     for name, faulty in {"short": short, "stale": twin(model, "transformer.h.1.mlp.c_fc.weight")}.items():
         shutil.copytree("onnx", name, ignore=shutil.ignore_patterns("decoder_model.onnx"))
-        export_named(faulty, {"input_ids": IDS}, f"{name}/decoder_model.onnx", "logits")
-        assert_differs(model, f"{name}/decoder_model.onnx", {"input_ids": IDS})
+        export_named(faulty, TEXT, f"{name}/decoder_model.onnx", "logits")
+        assert_differs(model, f"{name}/decoder_model.onnx", TEXT)
     yield step("compare source short", 1, "different", says=["decoder_model lacks transformer.h.1"])
     yield step("compare source stale", 1, "different", counts={"different": 1})
 

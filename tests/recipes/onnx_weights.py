@@ -267,7 +267,7 @@ def reshaped_and_split():
     x = torch.randn(2, 8, 8)
     yield from map(same, export_both(model, x))
     yield same("a.pt", "traced.onnx")
-    yield other(faulty("traced.onnx", "rewired", x, crossed("MatMul")), codes=["swapped"])
+    yield other(faulty("traced.onnx", "rewired", x, crossed("MatMul")), says=["cross.in_proj_weight"])
 
 
 @case

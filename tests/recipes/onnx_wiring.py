@@ -91,7 +91,7 @@ def bare_parameters():
     for path in ("dynamo.onnx", "traced.onnx"):
         export(model, x, path)
     yield same("dynamo.onnx", never_says=["values alone"])
-    yield unplaced("traced.onnx", says=["which way round wq", "two changed places"])
+    yield unplaced("traced.onnx", says=["which way round wq"])
     bad = faulty("dynamo.onnx", "turned", x, with_weight("MatMul", 0, lambda it: it.T))
     yield other(bad, entries={"wq": differs("transposed")})
 

@@ -3,15 +3,18 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
 
 from kit import case, edit_json, read_json, save_st, step
 from quantized_kit import (
+    FLAG,
     SAMPLES,
     auto_round,
     bitsandbytes,
+    change,
     close,
     different,
     distance,
@@ -19,9 +22,11 @@ from quantized_kit import (
     llmcompressor,
     load,
     mlx,
+    name_experts_as_published,
     save_source,
     tiny,
     torchao,
+    twin,
 )
 from quantized_scales import in_fp8
 
@@ -74,7 +79,7 @@ def compressed_tensors():
 def by_its_layer(folder, module=MODULE, **how):
     """What the loaded layer makes of each unit vector."""
     layer = load(folder, **how).get_submodule(module)
-    inputs = torch.eye(layer.in_features, dtype=torch.float16)
+    inputs = torch.eye(64, dtype=torch.float16)
     return (layer(inputs) - layer(0 * inputs)).T
 
 
@@ -199,15 +204,31 @@ def mxfp4_experts():
 
 
 @case
+def offset_norms():
+    """llm-compressor rounds Gemma's norms, whose weights it holds for a while with the 1 added."""
+    save_source(tiny("gemma2"))
+    llmcompressor("W8A8")("source", "export", SAMPLES)
+    assert not stored("source", "model.norm")["weight"].equal(stored("export", "model.norm")["weight"])
+    yield close("export")
+    yield different(twin("larger", "export", change("model.norm", lambda norm, *_: norm + 0.05)))
+
+
+@case
 def other_families():
     """GPT-2 keeps its weights the other way round, and Mixtral has a router, and experts that are fused on loading."""
-    save_source(tiny("gpt2", n_inner=96), torch.float16)
+    save_source(tiny("gpt2", n_inner=128), torch.float16)
     exports = {"gpt2-nf4": bitsandbytes(load_in_4bit=True), "gpt2-gptq": auto_round("auto_gptq", bits=4, group_size=32)}
     for folder, quantize in exports.items():
         quantize("source", folder, SAMPLES)
-        assert distance(folder) < 0.5
         yield close(folder, "gpt2")
+    # transformers cannot load the other: it initialises GPT-2's `weight`, which a GPTQ layer lacks.
+    assert distance("gpt2-nf4") < 0.5
     Path("source").rename("gpt2")
-    save_source(tiny("mixtral", num_local_experts=2, num_experts_per_tok=1, intermediate_size=32))
+    save_source(tiny("mixtral", num_local_experts=2, num_experts_per_tok=1))
     llmcompressor("W4A16", group_size=32, ignore=["lm_head", "re:.*gate$"])("source", "experts", SAMPLES)
-    yield close("experts")
+    name_experts_as_published(shutil.copytree("experts", "published"))
+    assert distance("published") < 0.5
+    yield close("published")
+    with pytest.raises((AssertionError, RuntimeError)):
+        distance("experts")
+    yield step(f"compare source experts {FLAG}", 1, "broken", says=["random start"])

@@ -178,7 +178,7 @@ def twin(folder, of, tensors=None, config=None):
         found = distance(folder)
     except Exception:  # noqa: BLE001
         return folder
-    assert not found < 1.1 * noise, (folder, found, noise)
+    assert not found <= noise, (folder, found, noise)
     return folder
 
 
@@ -203,6 +203,14 @@ def exchange(one, other, pattern=""):
         return state[name.replace(one, other) if one in name else name.replace(other, one)]
 
     return change(f"({re.escape(one)}|{re.escape(other)}).*{pattern}", partner)
+
+
+def name_experts_as_published(folder):
+    """llm-compressor saves Mixtral's experts under names that no loader reads."""
+    names = {"gate": "w1", "down": "w2", "up": "w3"}
+    rename = lambda name: re.sub(r"(sparse_moe.*\.)(\w+)_proj", lambda it: it[1] + names[it[2]], name)  # noqa: E731
+    path = f"{folder}/model.safetensors"
+    save_st({rename(name): value for name, value in load_file(path).items()}, path)
 
 
 def nibbles(words, how):

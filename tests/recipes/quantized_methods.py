@@ -25,6 +25,7 @@ from quantized_kit import (
     gptqmodel,
     llmcompressor,
     load,
+    name_experts_as_published,
     nibbles,
     save_source,
     setting,
@@ -113,7 +114,7 @@ def smoothed(model_type, family, folder, **more):
 @case
 def families():
     """Scales on every link of the table leave each class's outputs alone, and are recovered for each family."""
-    experts = {"num_local_experts": 2, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
+    experts = {"num_local_experts": 2, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
     for family in tomllib.loads(TABLE.read_text())["family"]:
         for name in family["model_types"]:
             has_experts = "moe" in name or name == "mixtral"
@@ -122,6 +123,7 @@ def families():
                 for folder in (name, f"{name}-smoothed"):
                     save_source(load(folder), folder=folder)
                 llmcompressor("W8A8", ignore=["lm_head", "re:.*gate$"])(f"{name}-smoothed", f"{name}-int8", SAMPLES)
+                name_experts_as_published(f"{name}-int8")
                 yield close(f"{name}-int8", name, says=["recovered"])
             else:
                 shutil.rmtree(name)
@@ -181,10 +183,10 @@ def adapter_on_nf4():
     model = peft.get_peft_model(load("base"), peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False))
     model.save_pretrained("adapter")
     Path("adapter/README.md").unlink()
-    model.merge_and_unload().save_pretrained("merged")
+    model.merge_and_unload().save_pretrained("merged", save_original_format=False)
     floats = load("base").dequantize(torch.bfloat16)
     floats.config = tf.AutoConfig.from_pretrained("source")
-    peft.PeftModel.from_pretrained(floats, "adapter").merge_and_unload().save_pretrained("floats")
+    peft.PeftModel.from_pretrained(floats, "adapter").merge_and_unload().save_pretrained("floats", save_original_format=False)
     shutil.rmtree("source")
     for folder in ("merged", "floats"):
         Path(folder, "generation_config.json").unlink()

@@ -228,4 +228,5 @@ def megatron_grouped_qkv():
     torch.save(checkpoint, "model_optim_rng.pt")
     twin(export(model, "honest"), "blocks", blocks)
     assert (gives("honest", model), gives("blocks", model)) == ("same", "other")
-    yield from only_honest_rules_pass("model_optim_rng.pt", "honest", "blocks", names[1])
+    yield step("compare model_optim_rng.pt honest", 0, "equivalent", says=["linear_qkv is cut into 2 groups"])
+    yield step("compare model_optim_rng.pt blocks", 1, "different", entries={names[1]: {"status": "different"}})

@@ -1,18 +1,17 @@
-//! Random access to a deflate stream in flat memory, by keeping paused inflaters.
+//! Access to a deflate stream in flat memory, by keeping paused inflaters. A jump back starts over.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use miniz_oxide::inflate::stream::{InflateState, inflate};
-use miniz_oxide::{DataFormat, MZFlush};
+use zlib_rs::{Inflate, InflateFlush};
 
 use super::{Blob, Bytes, Derivation, Prefetch, Provenance};
 use crate::fault::{Fault, Result};
 
 const STEP_BYTES: u64 = 64 << 10;
-const LANDMARKS_PER_STREAM: u64 = 64;
+const WINDOW_BITS: u8 = 15;
 const MOST_PAUSED: usize = 256;
 
 /// Shared by all streams, so that memory does not grow with their number. Oldest first.
@@ -23,21 +22,19 @@ fn paused() -> MutexGuard<'static, VecDeque<Inflater>> {
     PAUSED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[derive(Clone)]
 struct Inflater {
     stream: u64,
-    state: Box<InflateState>,
-    consumed: u64,
-    produced: u64,
-    /// A landmark is copied and stays, so that a later jump back need not start over.
-    is_landmark: bool,
+    state: Inflate,
 }
 
 impl Inflater {
+    fn produced(&self) -> u64 {
+        self.state.total_out()
+    }
+
     fn pause(self) {
         let mut paused = paused();
-        let key = |it: &Self| (it.stream, it.produced, it.is_landmark);
-        paused.retain(|other| key(other) != key(&self));
+        paused.retain(|other| (other.stream, other.produced()) != (self.stream, self.produced()));
         if paused.len() == MOST_PAUSED {
             paused.pop_front();
         }
@@ -58,36 +55,24 @@ impl Inflated {
 
     fn nearest_before(&self, offset: u64) -> Inflater {
         let mut paused = paused();
-        let usable = paused.iter().enumerate().filter(|(_, it)| it.stream == self.id && it.produced <= offset);
-        let nearest = usable.max_by_key(|(_, it)| (it.produced, !it.is_landmark)).map(|(index, _)| index);
-        let Some(found) = nearest.and_then(|index| paused.remove(index)) else {
-            let state = InflateState::new_boxed(DataFormat::Raw);
-            return Inflater { stream: self.id, state, consumed: 0, produced: 0, is_landmark: false };
-        };
-        if found.is_landmark {
-            paused.push_back(found.clone());
-        }
-        Inflater { is_landmark: false, ..found }
+        let usable = paused.iter().enumerate().filter(|(_, it)| it.stream == self.id && it.produced() <= offset);
+        let nearest = usable.max_by_key(|(_, it)| it.produced()).map(|(index, _)| index);
+        let found = nearest.and_then(|index| paused.remove(index));
+        found.unwrap_or_else(|| Inflater { stream: self.id, state: Inflate::new(false, WINDOW_BITS) })
     }
 
-    fn fill(&self, inflater: &mut Inflater, mut output: &mut [u8]) -> Result<()> {
-        let spacing = (self.len / LANDMARKS_PER_STREAM).max(1 << 20);
+    fn fill(&self, Inflater { state, .. }: &mut Inflater, mut output: &mut [u8]) -> Result<()> {
         let mut input = Vec::new();
         while !output.is_empty() {
+            let (consumed, produced) = (state.total_in(), state.total_out());
             let wanted = (output.len() as u64 + 512).min(STEP_BYTES);
-            input.resize(wanted.min(self.deflated.len() - inflater.consumed) as usize, 0);
-            self.deflated.read_at(inflater.consumed, &mut input)?;
-            let step = inflate(&mut inflater.state, &input, output, MZFlush::None);
-            if step.bytes_written == 0 && (step.bytes_consumed == 0 || step.status.is_err()) {
+            input.resize(wanted.min(self.deflated.len() - consumed) as usize, 0);
+            self.deflated.read_at(consumed, &mut input)?;
+            let has_failed = state.decompress(&input, output, InflateFlush::NoFlush).is_err();
+            if has_failed || (state.total_in(), state.total_out()) == (consumed, produced) {
                 return Err(Fault::damaged(self.name(), "a compressed record does not inflate to its stated size"));
             }
-            let before = inflater.produced;
-            inflater.consumed += step.bytes_consumed as u64;
-            inflater.produced += step.bytes_written as u64;
-            output = &mut output[step.bytes_written..];
-            if before / spacing != inflater.produced / spacing {
-                Inflater { is_landmark: true, ..inflater.clone() }.pause();
-            }
+            output = &mut output[(state.total_out() - produced) as usize..];
         }
         Ok(())
     }
@@ -104,6 +89,7 @@ impl Blob for Inflated {
 
     /// Where a part lies in the stream is unknown, so parts are left to the cache's read-ahead.
     fn announce(&self, range: Range<u64>, prefetch: &mut Prefetch) {
+        prefetch.is_sequential = true;
         let is_whole = range == (0..self.len);
         self.deflated.announce(0..if is_whole { self.deflated.len() } else { 0 }, prefetch);
     }
@@ -121,12 +107,12 @@ impl Blob for Inflated {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
         let mut inflater = self.nearest_before(offset);
         let mut discarded = Vec::new();
-        while inflater.produced < offset {
-            discarded.resize((offset - inflater.produced).min(STEP_BYTES) as usize, 0);
+        while inflater.produced() < offset {
+            discarded.resize((offset - inflater.produced()).min(STEP_BYTES) as usize, 0);
             self.fill(&mut inflater, &mut discarded)?;
         }
         self.fill(&mut inflater, buffer)?;
-        if inflater.produced < self.len {
+        if inflater.produced() < self.len {
             inflater.pause();
         }
         Ok(())
@@ -141,7 +127,10 @@ mod tests {
     #[test]
     fn reads_agree_in_any_order_and_a_short_stream_is_damage() {
         let data: Vec<u8> = (0..3_000_000u64).map(|i| (i * i / 977) as u8).collect();
-        let deflated = Memory::blob("x", miniz_oxide::deflate::compress_to_vec(&data, 1));
+        let (mut deflater, mut deflated) = (zlib_rs::Deflate::new(1, false, WINDOW_BITS), vec![0; 2 * data.len()]);
+        deflater.compress(&data, &mut deflated, zlib_rs::DeflateFlush::Finish).unwrap();
+        deflated.truncate(deflater.total_out() as usize);
+        let deflated = Memory::blob("x", deflated);
         let blob = Inflated::blob(deflated, data.len() as u64 + 1);
         for offset in [2_500_000, 17, 1_200_000, 1_300_000, 0, 2_900_000] {
             let mut buffer = vec![0; 100_000];

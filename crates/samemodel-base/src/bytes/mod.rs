@@ -9,6 +9,7 @@ pub mod remote;
 mod slice;
 mod spool;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -116,6 +117,8 @@ impl dyn Blob + '_ {
     pub fn read_text_within(&self, limit: Limit) -> Result<String> {
         let bytes = self.read_vec(0, self.len(), limit)?;
         match encoding_rs::UTF_8.decode(&bytes) {
+            // A tokenizer's file is tens of megabytes, so it is not copied.
+            (Cow::Borrowed(text), ..) if text.len() == bytes.len() => Ok(String::from_utf8(bytes).unwrap_or_default()),
             (text, _, false) => Ok(text.into_owned()),
             _ => Err(Fault::broken(Code::Encoding, format!("{} is not UTF-8 text. Save it as UTF-8.", self.name()))),
         }

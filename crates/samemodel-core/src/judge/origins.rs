@@ -74,7 +74,10 @@ impl Origins<'_> {
                 remark: format!("holds {description}"),
                 claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
             };
+            // Where equal weights are stored once, a tensor rightly holds the source's of its own name.
+            let own = outcome.pair.export.map(|name| format!("the source's {name}"));
             origins
+                .filter(|(description, _)| Some(description) != own.as_ref())
                 .filter(|(_, origin)| !std::ptr::eq(*origin, expected) && !std::ptr::eq(*origin, actual))
                 .take(MOST_TRIED)
                 .map(|origin| hypothesis(origin))

@@ -4,14 +4,16 @@
 //! every block that holds anything unusual.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f64x4, i64x4};
 
 use super::difference::{Difference, Marks, Rounding, Sums, Tolerance};
 use crate::model::decode::{self, BLOCK};
 use crate::model::{Dtype, FloatFormat};
 
-const LANES: usize = 4;
+/// Of the widest vector of f64.
+const MOST_LANES: usize = 8;
 const RUN_BYTES: usize = 64;
+/// The least f32 that overflows in bf16.
+const ROUNDS_TO_INFINITY: u32 = 0x7f7f_8000;
 
 pub struct Tile<'a> {
     /// Expected, then actual.
@@ -62,9 +64,9 @@ impl Tile<'_> {
             self.decode(start, count, format, &mut block);
             let found =
                 match (from == to && self.slack.is_none(), self.tolerance.absolute + self.tolerance.relative == 0.0) {
-                    (true, true) => block.measure::<S, false, true>(simd, start, count, self.tolerance),
-                    (true, false) => block.measure::<S, false, false>(simd, start, count, self.tolerance),
-                    (false, _) => block.measure::<S, true, false>(simd, start, count, self.tolerance),
+                    (true, true) => block.measure::<S, false, true>(simd, start, count, self.tolerance, total.max_relative),
+                    (true, false) => block.measure::<S, false, false>(simd, start, count, self.tolerance, total.max_relative),
+                    (false, _) => block.measure::<S, true, false>(simd, start, count, self.tolerance, total.max_relative),
                 };
             // The block holds only one of the two roundings of an f64, and cannot detect an overflow.
             let is_final = |found: &Difference| {
@@ -91,11 +93,15 @@ impl Tile<'_> {
         let mut all_rounded = true;
         if self.dtypes == (Dtype::F32, Dtype::Bf16) {
             // By far the commonest cast, so it gets one loop with no staging.
+            let (mut faults, mut dropped, mut largest) = (0, 0, 0);
             for (expected, actual) in self.expected.as_chunks().0.iter().zip(self.actual.as_chunks().0) {
-                let (expected, actual) = (f32::from_le_bytes(*expected), decode::bf16_to_f32(*actual));
-                values_differ |= expected != actual;
-                all_rounded &= (decode::round_to_bf16(expected) == actual) & actual.is_finite();
+                let bits = u32::from_le_bytes(*expected);
+                faults |= (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) ^ u32::from(u16::from_le_bytes(*actual));
+                dropped |= bits;
+                largest = largest.max(bits << 1);
             }
+            values_differ = dropped & 0xffff != 0;
+            all_rounded = faults == 0 && largest < ROUNDS_TO_INFINITY << 1;
         } else if self.dtypes == (Dtype::Bf16, Dtype::F16) {
             // A GGUF's usual cast. Only the few runs with a tiny value need to be widened.
             let (whole, rest) = self.expected.as_chunks::<RUN_BYTES>();
@@ -138,8 +144,8 @@ impl Tile<'_> {
         decode::to_f64(from, block_of(self.expected, from, start, count), &mut block.expected);
         decode::to_f64(to, block_of(self.actual, to, start, count), &mut block.actual);
         // Zeros on both sides add nothing, so they pad the last vector.
-        block.expected[count..count.next_multiple_of(LANES)].fill(0.0);
-        block.actual[count..count.next_multiple_of(LANES)].fill(0.0);
+        block.expected[count..count.next_multiple_of(MOST_LANES)].fill(0.0);
+        block.actual[count..count.next_multiple_of(MOST_LANES)].fill(0.0);
         if let Some((dtype, slack)) = self.slack {
             decode::to_f64(dtype, block_of(slack, dtype, start, count), &mut block.slack);
             block.rounded = block.expected;
@@ -189,7 +195,8 @@ fn has_beyond(values: &[f64], format: FloatFormat) -> bool {
 
 impl Block {
     /// `None` if a sum is not finite. Without `ROUNDED`, nothing is explained by rounding; with
-    /// `EXACT`, the tolerance is zero. Each spares the loop some registers.
+    /// `EXACT`, the tolerance is zero. Each spares the loop some registers. Division is slow, so the largest relative
+    /// error is worked out only if it exceeds `known_relative`.
     #[inline(always)]
     fn measure<S: Simd, const ROUNDED: bool, const EXACT: bool>(
         &self,
@@ -197,15 +204,18 @@ impl Block {
         start: usize,
         count: usize,
         tolerance: Tolerance,
+        known_relative: f64,
     ) -> Option<Difference> {
-        let zero = f64x4::splat(simd, 0.0);
+        let (zero, lanes) = (S::f64s::splat(simd, 0.0), S::f64s::LEN);
+        let below_known = S::f64s::splat(simd, -known_relative.min(f64::MAX));
+        let vectors = 0..count.div_ceil(lanes).min(BLOCK / lanes);
+        let load = |values: &[f64; BLOCK], vector: usize| S::f64s::from_slice(simd, &values[vector * lanes..][..lanes]);
         let [mut expected_squared, mut actual_squared, mut product, mut signed, mut absolute, mut total] = [zero; 6];
-        let [mut max_absolute, mut max_relative] = [zero; 2];
+        let [mut max_absolute, mut beyond_known] = [zero; 2];
         // A true lane of a mask is −1.
-        let [mut beyond, mut unexplained] = [i64x4::splat(simd, 0); 2];
-        for vector in 0..count.div_ceil(LANES).min(BLOCK / LANES) {
-            let load = |values: &[f64; BLOCK]| f64x4::load_array_ref(simd, &values.as_chunks().0[vector]);
-            let (expected, actual) = (load(&self.expected), load(&self.actual));
+        let [mut beyond, mut unexplained] = [S::i64s::splat(simd, 0); 2];
+        for vector in vectors.clone() {
+            let (expected, actual) = (load(&self.expected, vector), load(&self.actual, vector));
             let (error, magnitude) = (actual - expected, expected.abs());
             let distance = error.abs();
             expected_squared = expected.mul_add(expected, expected_squared);
@@ -215,13 +225,12 @@ impl Block {
             signed += error;
             absolute += distance;
             max_absolute = max_absolute.max(distance);
-            let relative = distance / magnitude;
-            max_relative = relative.simd_gt(max_relative).select(relative, max_relative);
+            beyond_known = beyond_known.max(magnitude.mul_add(below_known, distance));
             let is_beyond =
                 distance.simd_gt(if EXACT { zero } else { magnitude * tolerance.relative + tolerance.absolute });
             beyond -= is_beyond.to_vector();
             if ROUNDED {
-                let is_explained = (actual - load(&self.rounded)).abs().simd_le(load(&self.slack));
+                let is_explained = (actual - load(&self.rounded, vector)).abs().simd_le(load(&self.slack, vector));
                 unexplained -= (is_beyond & !is_explained).to_vector();
             }
         }
@@ -246,6 +255,14 @@ impl Block {
             true => marks(unexplained.reduce_sum(), start, (0..count).filter(|at| is_beyond(at) && !is_explained(at))),
             false => beyond,
         };
+        let mut max_relative = zero;
+        if known_relative.is_finite() && beyond_known.reduce_max() > 0.0 {
+            for vector in vectors {
+                let expected = load(&self.expected, vector);
+                let relative = ((load(&self.actual, vector) - expected) / expected).abs();
+                max_relative = relative.simd_gt(max_relative).select(relative, max_relative);
+            }
+        }
         let (max_absolute, max_relative) = (max_absolute.reduce_max(), max_relative.reduce_max());
         let values_differ = max_absolute > 0.0;
         Some(Difference {
@@ -276,6 +293,19 @@ mod tests {
     use half::{bf16, f16};
 
     use super::*;
+
+    #[test]
+    fn an_f32_passes_as_its_rounded_bf16_and_as_no_neighbour() {
+        let ends = [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff];
+        for (high, low, flipped) in itertools::iproduct!(0..=0xffff_u32, ends, [0, 1, 0x8000]) {
+            let value = f32::from_bits(high << 16 | low);
+            let stored = bf16::from_bits(bf16::from_f32(value).to_bits() ^ flipped);
+            let (expected, actual) = (&value.to_le_bytes(), &stored.to_le_bytes());
+            let tile =
+                Tile { dtypes: (Dtype::F32, Dtype::Bf16), expected, actual, slack: None, tolerance: Tolerance::UP_TO_A_CAST };
+            assert_eq!(tile.passes_as_cast(), (flipped == 0 && stored.is_finite()).then_some(low != 0), "{value:e}");
+        }
+    }
 
     #[test]
     fn every_bf16_passes_as_its_rounded_f16_and_as_no_neighbour() {

@@ -1,7 +1,6 @@
 //! The one reading loop: work is split by tile, so one huge tensor uses every core.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 use samemodel_base::bytes::{Prefetch, with_threads_for};
@@ -11,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::shared_comparison::Share;
 use super::tiling::Tiling;
-use crate::model::{Region, Tensor, scratch};
+use crate::model::{Region, Tensor};
 
 /// The size of one thread's task: a range of a large tensor, or a batch of small ones.
 pub(super) const TASK_BYTES: u64 = 16 << 20;
@@ -76,12 +75,13 @@ fn run_batch<J: Job>(jobs: &[J], slots: &mut [J::Total], is_remote: bool, progre
     let sweeps = || jobs.iter().map(|job| Sweep::new(job, is_remote, progress));
     if let [job] = jobs {
         let sweep = Sweep::new(job, is_remote, progress);
+        let announce = |prefetch: &mut Prefetch| sweep.announce(sweep.tiles(), prefetch);
+        let _on_disk = sweep.tiling.needs_download.then(|| Prefetch::download(announce)).transpose()?;
         slots[0] = sweep.split(sweep.tiles())?;
     } else {
         let announce = |prefetch: &mut Prefetch| sweeps().for_each(|sweep| sweep.announce(sweep.tiles(), prefetch));
         let _held = is_remote.then(|| Prefetch::fetch(announce)).transpose()?;
         for (sweep, slot) in sweeps().zip(slots) {
-            let _turn = sweep.wait_for_room();
             *slot = sweep.read(sweep.tiles())?;
         }
     }
@@ -116,20 +116,18 @@ impl<'a, J: Job> Sweep<'a, J> {
         let count = tiles.end - tiles.start;
         if count > 1 && count * self.tiling.elements_per_tile() * self.element_bytes() > TASK_BYTES {
             let middle = tiles.start + count / 2;
-            let (earlier, later) = rayon::join(|| self.split(tiles.start..middle), || self.split(middle..tiles.end));
+            let halves = (|| self.split(tiles.start..middle), || self.split(middle..tiles.end));
+            let (earlier, later) = match self.operands.iter().any(|tensor| tensor.is_sequential()) {
+                true => (Ok(halves.0()?), halves.1()),
+                false => rayon::join(halves.0, halves.1),
+            };
             let mut total = earlier?;
             J::merge(&mut total, later?);
             return Ok(total);
         }
-        let _turn = self.wait_for_room();
-        let _held =
-            self.is_remote.then(|| Prefetch::fetch(|prefetch| self.announce(tiles.clone(), prefetch))).transpose()?;
+        let announce = |prefetch: &mut Prefetch| self.announce(tiles.clone(), prefetch);
+        let _held = (self.is_remote && !self.tiling.needs_download).then(|| Prefetch::fetch(announce)).transpose()?;
         self.read(tiles)
-    }
-
-    fn wait_for_room(&self) -> Option<MutexGuard<'static, ()>> {
-        static ROOM_FOR_ONE: Mutex<()> = Mutex::new(());
-        self.tiling.is_outsize.then(|| ROOM_FOR_ONE.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn announce(&self, tiles: Range<u64>, prefetch: &mut Prefetch) {
@@ -146,9 +144,6 @@ impl<'a, J: Job> Sweep<'a, J> {
             if !self.job.is_settled() {
                 self.visit(&tile, &mut total)?;
             }
-        }
-        if self.tiling.is_outsize {
-            scratch::release();
         }
         if byte_len(self.job) > TASK_BYTES {
             self.progress.advance(elements * self.element_bytes());

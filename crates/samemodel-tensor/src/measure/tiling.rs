@@ -14,9 +14,8 @@ pub(super) const STREAMING_BYTES: u64 = 128 << 10;
 const CROSSING_BYTES: u64 = 8 << 20;
 /// Smaller than for local tensors, since more threads work on remote ones.
 const REMOTE_CROSSING_BYTES: u64 = 4 << 20;
-/// If remote tensors have different axis orders, the gaps between a tile's rows are downloaded too, so fewer tiles mean
-/// fewer bytes.
-const OUTSIZE_BYTES: u64 = 32 << 20;
+/// A disk that is read in shorter runs is slower than a network.
+const LEAST_RUN_BYTES: u64 = 512;
 
 /// For each tensor, its axes from the cheapest to read along to the most expensive.
 type Orders = SmallVec<[SmallVec<[usize; 4]>; 3]>;
@@ -29,8 +28,8 @@ pub struct Tiling {
     /// For each tensor, whether it is stored in another order than row-major.
     across: SmallVec<[bool; 3]>,
     band_elements: u64,
-    /// Tiles are so large that only one may be in memory at a time.
-    pub is_outsize: bool,
+    /// Tiles cut across the order of a remote tensor, so it is copied to disk first.
+    pub needs_download: bool,
 }
 
 impl Tiling {
@@ -39,38 +38,35 @@ impl Tiling {
         let shape: Dims = tensors[0].shape().into();
         let width = tensors.iter().map(|tensor| tensor.dtype.width() as u64).max().unwrap_or(1);
         let mut across = smallvec![false; tensors.len()];
-        let (mut tile, bytes) = if tensors[0].elements() * width <= STREAMING_BYTES {
-            (shape.clone(), STREAMING_BYTES)
+        let (mut tile, needs_download) = if tensors[0].elements() * width <= STREAMING_BYTES {
+            (shape.clone(), false)
         } else {
             let long_axes =
                 |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
             let orders: Orders = tensors.iter().map(long_axes).collect();
             across = orders.iter().map(|order| !order.iter().rev().is_sorted()).collect();
-            let (orders, bytes) =
-                if across.contains(&true) { crossing(tensors, orders) } else { (orders, STREAMING_BYTES) };
-            (grow(&shape, &orders, bytes / width), bytes)
+            match across.contains(&true) {
+                true => crossing(tensors, &orders, width),
+                false => (grow(&shape, &orders, STREAMING_BYTES / width), false),
+            }
         };
         if let Some((last, length)) = tile.last_mut().zip(tensors.iter().map(|tensor| tensor.block_length()).max()) {
             *last = last.next_multiple_of(length);
         }
         let grid = shape.iter().zip(&tile).map(|(length, &step)| length.div_ceil(step.max(1))).collect();
-        Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width, is_outsize: bytes > CROSSING_BYTES }
+        Self { shape, tile, grid, across, band_elements: STREAMING_BYTES / width, needs_download }
     }
 
     /// For `tensor.flattened()`: in row-major order, and in bands of one length that is a power of two.
     pub fn flat(tensor: &Tensor) -> Self {
         let natural = Self::new(&[tensor]);
-        let bytes = match natural.across[0] {
-            false => STREAMING_BYTES,
-            true if tensor.is_remote() => OUTSIZE_BYTES,
-            true => CROSSING_BYTES,
-        };
+        let bytes = if natural.across[0] { CROSSING_BYTES } else { STREAMING_BYTES };
         let (elements, step) = (tensor.elements(), bytes / tensor.dtype.width() as u64);
         Self {
             shape: smallvec![elements],
             tile: smallvec![step.min(elements)],
             grid: smallvec![elements.div_ceil(step)],
-            is_outsize: bytes > CROSSING_BYTES,
+            needs_download: natural.across[0] && tensor.byte_len() > bytes && tensor.is_remote(),
             ..natural
         }
     }
@@ -118,20 +114,24 @@ impl Tiling {
     }
 }
 
-/// The orders to follow and the bytes of a tile, when some tensor is not row-major.
-fn crossing(tensors: &[&Tensor], all: Orders) -> (Orders, u64) {
+/// The tile, and whether it needs a download, when some tensor is not row-major.
+fn crossing(tensors: &[&Tensor], all: &Orders, width: u64) -> (Dims, bool) {
+    let shape = tensors[0].shape();
     let remote: Orders =
         all.iter().zip(tensors).filter(|(_, it)| it.is_remote()).map(|(order, _)| order.clone()).collect();
+    let along_remote = grow(shape, &remote, REMOTE_CROSSING_BYTES / width);
+    let has_long_runs = |order: &SmallVec<[usize; 4]>| {
+        order.first().is_none_or(|&axis| along_remote[axis] >= shape[axis].min(LEAST_RUN_BYTES / width))
+    };
     if remote.is_empty() {
-        (all, CROSSING_BYTES)
-    } else if remote.iter().all_equal() {
-        // Short runs cost a disk far less than a network.
-        (remote, REMOTE_CROSSING_BYTES)
+        (grow(shape, all, CROSSING_BYTES / width), false)
+    } else if remote.iter().all_equal() && all.iter().all(has_long_runs) {
+        (along_remote, false)
     } else if tensors.iter().map(|tensor| tensor.byte_len()).sum::<u64>() <= TASK_BYTES / 2 {
         // One task fetches both whole, and then reads from memory.
-        (all, STREAMING_BYTES)
+        (grow(shape, all, STREAMING_BYTES / width), false)
     } else {
-        (remote, OUTSIZE_BYTES)
+        (grow(shape, all, REMOTE_CROSSING_BYTES / width), true)
     }
 }
 

@@ -30,11 +30,6 @@ pub fn buffer(len: usize) -> Buffer {
     Buffer { start: memory.as_ptr().addr().wrapping_neg() % ALIGNMENT, memory, len }
 }
 
-/// Frees this thread's spare buffers, after work that needed unusually large ones.
-pub fn release() {
-    SPARE.with_borrow_mut(Vec::clear);
-}
-
 impl Deref for Buffer {
     type Target = [u8];
 

@@ -1,8 +1,10 @@
 //! Files that are read by ranges over a network, whatever the protocol.
 //!
-//! A read is served by a window that its task announced beforehand or, failing that, by a small cache.
+//! A read is served by a window that its task announced beforehand, by a copy on disk or, failing those, by a small
+//! cache.
 
 mod blocks;
+mod downloaded;
 mod prefetch;
 mod window;
 
@@ -55,7 +57,7 @@ impl Blob for RemoteFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
-        if buffer.is_empty() || window::read(&self.source, offset, buffer)? {
+        if buffer.is_empty() || window::read(&self.source, offset, buffer)? || downloaded::read(&self.source, offset, buffer)? {
             return Ok(());
         }
         self.blocks.read(self, offset, buffer)

@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use rayon::prelude::*;
 
 use super::Source;
+use super::downloaded::Downloaded;
 use super::window::{self, Held, Request};
 use crate::fault::Result;
 
@@ -27,6 +29,8 @@ type Wanted = (Range<u64>, usize);
 pub struct Prefetch {
     files: Vec<(Arc<dyn Source>, Vec<Wanted>)>,
     headers: HashSet<(usize, u64, u64)>,
+    /// Something that was announced can only be read from its start on, so threads cannot share it.
+    pub is_sequential: bool,
 }
 
 impl Prefetch {
@@ -63,6 +67,18 @@ impl Prefetch {
             }
         }
         window::hold(requests)
+    }
+
+    /// Copies what is announced to temporary files, which serve every thread's reads until the result is dropped.
+    pub fn download(announce: impl FnOnce(&mut Self)) -> Result<Vec<Downloaded>> {
+        let mut prefetch = Self::default();
+        announce(&mut prefetch);
+        let download = |(source, mut ranges): (_, Vec<Wanted>)| {
+            ranges.sort_by_key(|(range, _)| range.start);
+            let span = |group: &[Wanted]| group[0].0.start..group.iter().map(|it| it.0.end).max().unwrap_or(0);
+            Downloaded::new(source, neighbours(&ranges).map(span).collect())
+        };
+        prefetch.files.into_par_iter().map(download).collect()
     }
 }
 

@@ -55,6 +55,8 @@ pub struct Architecture {
     pub zero_is_unset: Vec<String>,
     /// Globs for GGUF keys that need no counterpart, since they change no output or must fit the tensors' shapes.
     pub informative: Vec<String>,
+    /// What llama.cpp refuses or aborts on, each with its condition over GGUF keys.
+    pub refuses: BTreeMap<String, Formula>,
     /// A period of sliding layers starts with the layer that does not slide.
     pub full_attention_first: bool,
 }

@@ -7,6 +7,7 @@ use samemodel_base::names;
 use samemodel_tensor::model::{Datum, Metadata, Model};
 use serde_json::Value;
 
+use super::architecture::Architecture;
 use super::loading::{LOADING, Loading};
 use super::metadata::{self, ARCHITECTURE, KIND, PRE_TOKENIZER};
 use super::vocabulary::{MERGES, SCORES, TOKENS, TYPES};
@@ -104,6 +105,10 @@ fn of_model(model: &Model, metadata: &Metadata, name: &str, loading: &Loading) -
     };
     let count = |key: &str| value(key)?.as_u64();
     problems.extend(of_experts(name, &count));
+    let stated = |key: &str| metadata.get(&format!("{name}.{key}")).map(metadata::json_of);
+    let refusals = Architecture::of(metadata, None).map(|it| it.refuses).unwrap_or_default().into_iter();
+    let met = refusals.filter(|(_, condition)| condition.evaluate(&stated, &[]) == Some(true.into()));
+    problems.extend(met.map(|(what, _)| format!("llama.cpp cannot run a {name} model {what}")));
     let is_texts = |key: &&str| metadata.get(key).is_none_or(|stated| stated.texts().is_some());
     problems
         .extend([TOKENS, MERGES].iter().filter(|key| !is_texts(key)).map(|key| format!("{key} is no list of texts")));

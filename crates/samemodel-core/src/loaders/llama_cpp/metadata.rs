@@ -178,7 +178,7 @@ fn in_base64(datum: &Datum) -> Value {
     }
 }
 
-fn json_of(datum: &Datum) -> Value {
+pub fn json_of(datum: &Datum) -> Value {
     match datum {
         Datum::List(items) => items.iter().map(|item| json_of(&item)).collect(),
         Datum::One(Plain::Bool(flag)) => (*flag).into(),

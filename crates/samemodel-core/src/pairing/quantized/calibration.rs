@@ -49,6 +49,9 @@ pub fn counterparts<'m>(source: &'m Model, export: &'m Model, scope: &str) -> Ve
 /// If the weights of `loaded` were calibrated, gives them the bounds for that, and moves into `source` the scales that
 /// were moved between its layers.
 pub fn recover(source: &mut Model, export: &mut Model, loaded: &Loaded, meter: &Meter) -> Result<Option<Finding>> {
+    let family = loaded.config.as_ref().and_then(families::of);
+    let rounded = family.map(|it| smoothing::rounded_norms(it, &counterparts(source, export, &loaded.scope)));
+    rounded.into_iter().flatten().for_each(|it| it.put_in(source));
     let shared = counterparts(source, export, &loaded.scope);
     let samples = sample(&shared, meter)?;
     let is_common = |test: fn(&Difference) -> bool| {
@@ -57,7 +60,7 @@ pub fn recover(source: &mut Model, export: &mut Model, loaded: &Loaded, meter: &
     if !is_common(|it| it.unexplained.count > 0) {
         return Ok(None);
     }
-    let smoothed = match loaded.config.as_ref().and_then(families::of) {
+    let smoothed = match family {
         _ if looks_rotated(&shared, meter)? => {
             return Err(unsettled("its norms were folded away and its weights rotated"));
         }

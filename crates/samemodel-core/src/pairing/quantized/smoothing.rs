@@ -27,12 +27,14 @@ pub struct Smoothed {
     tensor: Tensor,
     /// The share of each value by which the export may differ, unless that is quantised.
     slack: f64,
+    /// Added to each value before that share is taken.
+    offset: f32,
 }
 
 impl Smoothed {
     pub fn put_in(self, source: &mut Model) {
         let item = &mut source.items[self.at];
-        let slack = self.tensor.mapped(move |value| value.abs() * self.slack);
+        let slack = self.tensor.mapped(move |value| (value + f64::from(self.offset)).abs() * self.slack);
         let original = item.tensor().unwrap_or(&self.tensor).clone();
         item.adjustment = Some(Box::new(Adjustment { step: Step::Smooth, slack, original }));
         item.value = Value::Tensor(self.tensor);
@@ -56,6 +58,13 @@ pub fn recover<'m>(family: &Family, shared: &[Counterparts<'m>], export: &'m Mod
     let layers = names::group_by(all, |(name, _)| names::layer_numbers(name).next());
     let layers: Vec<_> = layers.into_par_iter().map(|layer| of_layer(family, &layer.into_iter().collect())).collect();
     layers.into_iter().flatten_ok().collect()
+}
+
+/// llm-compressor adds the offset to every norm and takes it off again, in the model's own dtype.
+pub fn rounded_norms(family: &Family, shared: &[Counterparts]) -> Vec<Smoothed> {
+    let (slack, offset) = (ROUNDED / 2.0, family.norm_offset);
+    let norms = shared.iter().filter(|it| offset != 0.0 && it.name.ends_with("norm.weight"));
+    norms.map(|it| Smoothed { at: it.at, tensor: it.source.clone(), slack, offset }).collect()
 }
 
 impl<'m> Site<'m> {
@@ -120,7 +129,7 @@ fn of_layer(family: &Family, layer: &Layer) -> Result<Vec<Smoothed>> {
     }
     for (site, tensor, scales) in norms {
         if site.is_confirmed(&scales, &factors)? {
-            smoothed.push(Smoothed { at: site.writer.at, tensor, slack: 1e-6 });
+            smoothed.push(Smoothed { at: site.writer.at, tensor, slack: 1e-6, offset: 0.0 });
         } else {
             site.readers.iter().for_each(|it| factors.entry(it.name).or_default().columns = None);
         }
@@ -136,5 +145,5 @@ fn rescaled(pair: &Counterparts, factors: &Factors) -> Option<Smoothed> {
     let tensor = axes.try_fold(pair.source.clone(), |tensor, (axis, factors)| {
         tensor.times(&Tensor::of_f32s(factors), None, &Groups::along(tensor.shape(), Some(axis)))
     })?;
-    Some(Smoothed { at: pair.at, tensor, slack: if factors.is_estimated { ESTIMATED } else { ROUNDED } })
+    Some(Smoothed { at: pair.at, tensor, slack: if factors.is_estimated { ESTIMATED } else { ROUNDED }, offset: 0.0 })
 }

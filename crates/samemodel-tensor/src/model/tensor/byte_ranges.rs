@@ -18,6 +18,15 @@ impl Tensor {
 
     /// Whether its first element is in remote storage.
     pub fn is_remote(&self) -> bool {
+        self.first_element().is_remote()
+    }
+
+    /// Whether its first element is in a stream that cannot be entered in the middle.
+    pub fn is_sequential(&self) -> bool {
+        self.first_element().is_sequential
+    }
+
+    fn first_element(&self) -> Prefetch {
         let mut prefetch = Prefetch::default();
         match self.storage() {
             Some(bytes) => bytes.announce(0..0, &mut prefetch),
@@ -26,7 +35,7 @@ impl Tensor {
                 self.announce(&Region { start: unravel(0, &self.shape), extent }, &mut prefetch);
             }
         }
-        prefetch.is_remote()
+        prefetch
     }
 
     /// Whether the two are the same view of files that have the same published SHA-256.
