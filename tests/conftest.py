@@ -12,9 +12,10 @@ ROOT = Path(__file__).resolve().parents[1]
 
 @pytest.fixture(scope="session")
 def binary():
-    build = ["cargo", "build", "--locked", "-p", "samemodel", "--message-format=json"]
+    """As `cargo test` builds it, since other features would build it again."""
+    build = ["cargo", "test", "--locked", "--no-run", "--test", "cases", "--message-format=json"]
     messages = map(json.loads, subprocess.check_output(build, cwd=ROOT).splitlines())
-    return next(message["executable"] for message in messages if message.get("executable"))
+    return next(it["executable"] for it in messages if it.get("executable") and it["target"]["kind"] == ["bin"])
 
 
 @pytest.fixture

@@ -39,7 +39,9 @@ SAME, OTHER = 5e-3, 2e-2
 def in_llama_cpp(model, path):
     ids = torch.tensor([IDS])
     with torch.no_grad():
-        outputs = model(input_ids=ids, use_cache=False, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
+        outputs = model(
+            input_ids=ids, use_cache=False, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+        )
     found = llama_cpp.run(path, IDS, embeddings="logits" not in outputs)
     if isinstance(found, str):
         return "refused", found

@@ -117,7 +117,13 @@ def pieces(folder, cls=tf.LlamaTokenizer):
     roles = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "add_dummy_prefix": cls is tf.LlamaTokenizer}
     options = {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False}
     spare = train_pieces(folder / "tokenizer.model", learned=290, **roles, **options)
-    names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": spare[0]}
+    names = {
+        "pad_token": "<pad>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "mask_token": spare[0],
+    }
     settings = {"tokenizer_class": cls.__name__, "add_bos_token": True, "extra_special_tokens": spare[1:]}
     write_json(folder / "tokenizer_config.json", settings | names)
     cls.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))

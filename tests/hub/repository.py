@@ -54,6 +54,7 @@ class Discussion:
     base: str | None
     status: str = "open"
     commits: list = field(default_factory=list)
+    merge_commit: str | None = None
 
 
 class Repository:
@@ -90,3 +91,9 @@ class Repository:
         discussion = self.discussions[number]
         discussion.status = "merged"
         self.refs[discussion.base] = self.refs[f"refs/pr/{number}"]
+
+    def squash(self, number):
+        """Merges as one new commit, and deletes the pull request's reference."""
+        discussion, head = self.discussions[number], self.refs.pop(f"refs/pr/{number}")
+        changes = {path: it.content for path, it in head.files.items() if head.parent.files.get(path) is not it}
+        discussion.status, discussion.merge_commit = "merged", self.commit(changes, discussion.base)

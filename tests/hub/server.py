@@ -18,7 +18,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from repository import Repository
+from repository import File, Repository
 
 TOKEN = "hf_MayReadEverything"
 STRANGER_TOKEN = "hf_MayReadPublicOnly"
@@ -55,7 +55,7 @@ class Hub:
 
     def __init__(self, latency=0.0, page_size=50, tls=None):
         self.latency, self.page_size = latency, page_size
-        self.repositories, self.signed, self.faults, self.requests = {}, {}, [], []
+        self.repositories, self.buckets, self.signed, self.faults, self.requests = {}, {}, {}, [], []
         self.signature = 0
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.servers = [Server(self, tls), Server(self, tls)]
@@ -75,6 +75,9 @@ class Hub:
     def add(self, name, files, access="public"):
         self.repositories[name] = Repository(name, files, access)
         return self.repositories[name]
+
+    def add_bucket(self, name, files):
+        self.buckets[name] = {path: File(path, content) for path, content in files.items()}
 
     def publish(self, name, file):
         """The address of a file on the second origin, which needs no signature."""
@@ -164,6 +167,13 @@ class Handler(BaseHTTPRequestHandler):
             answer = getattr(self, f"api_{match[2] or 'revision'}", None)
             if answer:
                 return answer(self.repository(match[1]), unquote(match[3] or "main"))
+        if match := re.fullmatch(r"/api/buckets/([^/]+/[^/]+)/tree(?:/(.+))?", path):
+            files, prefix = self.bucket(match[1]), unquote(match[2] or "")
+            listed = ({"type": "file", "path": at, "size": it.size, "xetHash": it.sha256} for at, it in files.items())
+            return self.send_page([entry for entry in listed if entry["path"].startswith(prefix)])
+        if match := re.fullmatch(r"/buckets/([^/]+/[^/]+)/resolve/(.+)", path):
+            file = self.bucket(match[1])[unquote(match[2])]
+            return self.redirect(file, {"X-Xet-Hash": file.sha256})
         if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             return self.resolve(*map(unquote, match.groups()))
         raise Refusal(404)
@@ -178,6 +188,11 @@ class Handler(BaseHTTPRequestHandler):
         if for_content and repository.access == "gated" and token != TOKEN:
             raise Refusal(403 if token else 401, "GatedRepo", f"Access to model {name} is restricted.")
         return repository
+
+    def bucket(self, name):
+        if name not in self.hub.buckets:
+            raise Refusal(404, "RepoNotFound")
+        return self.hub.buckets[name]
 
     def commit(self, repository, revision):
         if commit := repository.find(revision):
@@ -207,6 +222,7 @@ class Handler(BaseHTTPRequestHandler):
         discussion = repository.discussions.get(int(number)) if number.isdigit() else None
         if not discussion:
             raise Refusal(404, message=f"No discussion found matching num #{number}")
+        merged = {"mergeCommitId": discussion.merge_commit} if discussion.merge_commit else {}
         event = {"type": "commit", "createdAt": DATE}
         self.send_json(
             {
@@ -219,7 +235,7 @@ class Handler(BaseHTTPRequestHandler):
                 "events": [event | {"id": it, "data": {"oid": it, "subject": "Upload"}} for it in discussion.commits],
                 "filesWithConflicts": [],
             }
-            | ({"changes": {"base": f"refs/heads/{discussion.base}"}} if discussion.base else {})
+            | ({"changes": {"base": f"refs/heads/{discussion.base}", **merged}} if discussion.base else {})
         )
 
     def find_file(self, name, revision, path):
@@ -233,7 +249,12 @@ class Handler(BaseHTTPRequestHandler):
         if not file.is_lfs:
             location = f"/api/resolve-cache/models/{name}/{headers['X-Repo-Commit']}/{quote(path)}"
             return self.reply(307, headers | {"Location": location})
-        location = f"{self.hub.publish(file.sha256, file)}?signature={self.hub.signature}"
+        self.redirect(file, headers)
+
+    def redirect(self, file, headers):
+        """The address is signed for the range that was asked, if one was."""
+        only = f"&range={self.headers['Range']}" if "Range" in self.headers else ""
+        location = f"{self.hub.publish(file.sha256, file)}?signature={self.hub.signature}{only}"
         linked = {"Location": location, "X-Linked-Etag": f'"{file.etag}"', "X-Linked-Size": file.size}
         self.reply(302, headers | linked)
 
@@ -241,6 +262,8 @@ class Handler(BaseHTTPRequestHandler):
         self.hub.signature += self.fault == "expire"
         if int(self.query.get("signature", self.hub.signature)) != self.hub.signature:
             raise Refusal(403, message="Request has expired")
+        if self.query.get("range") not in (None, self.headers.get("Range")):
+            raise Refusal(403, message="Signed for another range")
         if name not in self.hub.signed:
             raise Refusal(404)
         self.send_file(self.hub.signed[name], {})

@@ -1,11 +1,13 @@
 """The loopback Hub is worth testing against only if the official client takes it for the real one."""
 
+import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from huggingface_hub import HfApi, errors
+from huggingface_hub import HfApi, close_session, errors
 
-from samples import RESHARDED, files_of
+from samples import BOTH, RESHARDED, files_of
 from server import STRANGER_TOKEN
 
 
@@ -73,3 +75,42 @@ def test_a_cached_file_is_used_only_if_it_has_the_hubs_hash(api, hub, samemodel,
     cached.write_bytes(cached.read_bytes().replace(old, new))
     assert samemodel("compare", "hf://acme/single", true)["verdict"] == "identical"
     assert samemodel("compare", "hf://acme/single", true, HF_HUB_OFFLINE="1").codes == ["cache"]
+
+
+def test_a_bucket_is_read_as_it_lists_it(api, hub, samemodel):
+    files = {f"run/{name}": content for name, content in files_of(RESHARDED / "new").items()}
+    hub.add_bucket("acme/runs", files | {"run-2/model.safetensors": (BOTH / "model.safetensors").read_bytes()[:-8]})
+    assert {it.path for it in api.list_bucket_tree("acme/runs", "run/", recursive=True)} == set(files)
+    assert samemodel("compare", "hf://buckets/acme/runs/run", RESHARDED / "new")["verdict"] == "identical"
+    assert samemodel("compare", "hf://buckets/acme/runs/run", RESHARDED / "bad")["verdict"] == "different"
+    assert samemodel("check", "hf://buckets/acme/runs/run-2/model.safetensors")["verdict"] == "broken"
+    assert samemodel("check", "hf://buckets/acme/absent")["verdict"] == "error"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"HTTP_PROXY": "{proxy}"},
+        {"HTTPS_PROXY": "{proxy}"},
+        {"ALL_PROXY": "{proxy}"},
+        {"http_proxy": "", "HTTP_PROXY": "{proxy}"},
+        *({"HTTP_PROXY": "{proxy}", "NO_PROXY": it} for it in ("*", "a.example, 127.0.0.1", "localhost", "127.0.0.2")),
+        *({"ALL_PROXY": "{proxy}", "no_proxy": it} for it in ("127.0.0.1:1", "http://127.0.0.1", "https://127.0.0.1")),
+    ],
+    ids=str,
+)
+def test_a_proxy_is_used_where_it_uses_one(hub, samemodel, variables):
+    """The proxy is a closed port, so a client that goes through it fails."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        variables = {
+            name: it.format(proxy=f"http://127.0.0.1:{closed.getsockname()[1]}") for name, it in variables.items()
+        }
+        with mock.patch.dict("os.environ", hub.environment(samemodel.home, **variables), clear=True):
+            close_session()
+            try:
+                is_direct = HfApi(endpoint=hub.url, token=False).repo_exists("acme/single")
+            except Exception as error:  # noqa: BLE001 (its HTTP library's own)
+                is_direct = type(error).__name__ != "ConnectError" and pytest.fail(repr(error))
+            close_session()
+        assert samemodel("inspect", "hf://acme/single", **variables)["passed"] == is_direct

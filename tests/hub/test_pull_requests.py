@@ -26,7 +26,8 @@ def review(samemodel):
         number = changes if isinstance(changes, int) else repository.pull_request(changes)
         report = samemodel("pr", repository.name, number, *options)
         assert report["findings"][-1]["code"] == "merge"
-        assert report.message("merge").startswith("Safe to merge" if report["passed"] else "Do not merge")
+        failure = "No verdict" if report["verdict"] == "error" else "Do not merge"
+        assert report.message("merge").startswith("Safe to merge" if report["passed"] else failure)
         return report
 
     return review
@@ -85,6 +86,25 @@ def test_a_changed_card_is_a_note(review, single):
     assert report["verdict"] == "identical"
     assert "changes README.md" in report.message("changed-file")
     assert "adds .gitattributes" in report.message("changed-file")
+
+
+@pytest.mark.parametrize(("number", "verdict"), [(GOOD, "identical"), (TAMPERED, "different")])
+def test_a_merged_pull_request_whose_reference_is_gone(review, single, number, verdict):
+    single.squash(number)
+    assert review(single, number)["verdict"] == verdict
+
+
+def test_a_tensor_that_differs_names_its_shard(review, hub):
+    report = review(hub.repositories["acme/sharded"], TAMPERED)
+    (entry,) = (it for it in report["entries"] if it["status"] == "different")
+    assert entry["shard"].endswith(json.loads((RESHARDED / "bad" / INDEX).read_text())["weight_map"][entry["export"]])
+
+
+@pytest.mark.parametrize("name", ["acme/absent", "acme/gated"])
+def test_an_error_is_no_advice_on_merging(samemodel, hub, name):
+    hub.add("acme/gated", {"pytorch_model.bin": BOTH / "pytorch_model.bin"}, "gated").pull_request(CONVERSION)
+    done = samemodel.text("pr", name, 1, "--markdown")
+    assert (done.returncode, "No verdict" in done.stdout, "not merge" in done.stdout) == (2, True, False)
 
 
 def test_converting_nothing_never_passes(review, single):

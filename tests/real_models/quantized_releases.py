@@ -66,7 +66,9 @@ GROSS_FAULTS = {
 
 def write(work, layers):
     if not (work / "source").exists():
-        load(SMOLLM, config=tf.AutoConfig.from_pretrained(SMOLLM, num_hidden_layers=layers)).save_pretrained(work / "source")
+        load(SMOLLM, config=tf.AutoConfig.from_pretrained(SMOLLM, num_hidden_layers=layers)).save_pretrained(
+            work / "source"
+        )
         (work / "source/generation_config.json").unlink()
     ids = tf.AutoTokenizer.from_pretrained(SMOLLM)(TEXT.read_text()).input_ids
     samples = torch.tensor(ids[: SAMPLES * SAMPLE_LENGTH]).view(SAMPLES, -1)

@@ -19,6 +19,7 @@ import exports
 import prepare
 from gguf_conversions import gguf_bert, gguf_smollm
 from hub_conversions import hub_conversions
+from language_models import parity_onnx, parity_smollm
 from prepare import BERT, GPT2, MINILM, T5, VIT, WHISPER, published
 from quantized import quantized_onnx, quantized_smollm
 
@@ -160,6 +161,7 @@ CHECKS: dict[str, Callable[[Trial], Iterator[Observation]]] = {
     for check in (gpt2, gpt2_bit, large_bit, t5, port, sound, saved_again, onnx_weights, onnx_on_the_hub, parity)
 } | {"hub-conversions": hub_conversions, "gguf-smollm": gguf_smollm, "gguf-bert": gguf_bert}
 CHECKS |= {"quantized-smollm": quantized_smollm, "quantized-onnx": quantized_onnx}
+CHECKS |= {"parity-smollm": parity_smollm, "parity-onnx": parity_onnx}
 
 
 def main() -> int:
@@ -175,9 +177,9 @@ def main() -> int:
     for name in args.checks or CHECKS:
         for subject, found, expected in CHECKS[name](trial):
             if found == expected:
-                print(f"ok    {name}: {subject}")
+                print(f"ok    {name}: {subject}", flush=True)
             else:
-                print(f"FAIL  {name}: {subject} is {found}, expected {expected}")
+                print(f"FAIL  {name}: {subject} is {found}, expected {expected}", flush=True)
                 failures += 1
     return 1 if failures else 0
 

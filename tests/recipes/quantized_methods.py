@@ -186,7 +186,9 @@ def adapter_on_nf4():
     model.merge_and_unload().save_pretrained("merged", save_original_format=False)
     floats = load("base").dequantize(torch.bfloat16)
     floats.config = tf.AutoConfig.from_pretrained("source")
-    peft.PeftModel.from_pretrained(floats, "adapter").merge_and_unload().save_pretrained("floats", save_original_format=False)
+    peft.PeftModel.from_pretrained(floats, "adapter").merge_and_unload().save_pretrained(
+        "floats", save_original_format=False
+    )
     shutil.rmtree("source")
     for folder in ("merged", "floats"):
         Path(folder, "generation_config.json").unlink()

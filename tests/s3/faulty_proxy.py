@@ -15,6 +15,8 @@ class Request:
     headers: dict
     answer: tuple | None = None
     """A status, an error code and a message to send instead of the server's answer."""
+    more_headers: tuple = ()
+    """Sent with that answer."""
     hangs_up: bool = False
     share_sent: float = 1
     """Of the body, before the connection is dropped."""
@@ -41,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         status, headers, body = self.refusal(*request.answer) if request.answer else self.forward(request)
         self.send_response_only(status)
-        for name, value in headers:
+        for name, value in [*headers, *request.more_headers]:
             if name.lower() != "connection":
                 self.send_header(name, value)
         self.end_headers()

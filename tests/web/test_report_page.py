@@ -108,7 +108,7 @@ def test_parity_is_plotted_by_node(show, page):
     models = [(case / name).read_bytes() for name in ("good.onnx", "bad.onnx")]
     assert show("parity", *models, options=["--engine", "embedded"]) == 1
     expect(page.locator(".inputs")).to_contain_text("rten")
-    expect(page.locator("#plot p")).to_contain_text("node by node")
+    expect(page.locator("#plot p")).to_contain_text("step by step")
     points = page.locator("#plot circle").all_text_contents()
     assert points[:3] == ["/c1/Conv: 0", "/Relu: 0", "/c2/Conv: 0"]
     assert page.locator("#plot circle.fail").first.text_content().startswith("/Relu_1: 0.")
@@ -187,6 +187,36 @@ def test_the_page_fits_a_phone(show, page):
     page.set_viewport_size({"width": 360, "height": 700})
     expect(page.locator("#map")).to_contain_text("the worst of 8 layers")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_worst_comes_first_and_all_that_is_shown_is_found(page, show):
+    show("compare", SOURCE, EXPORT)
+    assert [it for it in names(page)[:3] if it != "h.5.mlp.weight"] == ["h.10.attn.weight", "h.2.mlp.weight"]
+    for shown in page.locator("#table tbody tr", has_text="h.10.attn").locator("td").all_inner_texts():
+        page.get_by_role("searchbox").fill(" ".join(shown.split()))
+        assert "h.10.attn.weight" in names(page), shown
+
+
+@pytest.mark.parametrize("figure", ["#map", "#plot"])
+def test_a_figure_is_used_by_keyboard(page, show, figure):
+    show("compare", SOURCE, EXPORT)
+    page.locator(f"{figure} [tabindex='0']").first.focus()
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    assert page.evaluate("document.activeElement.ariaLabel")
+    page.keyboard.press("Enter")
+    assert 0 < len(names(page)) < 3
+
+
+def test_a_phone_shows_the_cause(page, show):
+    page.set_viewport_size({"width": 360, "height": 700})
+    show("compare", SOURCE, EXPORT)
+    boxes = [
+        cell.bounding_box()
+        for cell in page.locator("#table tbody tr", has_text="h.10.attn").locator("td:visible").all()
+    ]
+    assert len(boxes) > 2
+    assert max(box["x"] + box["width"] for box in boxes) <= 360
 
 
 @pytest.mark.parametrize(("target", "code"), [("model.safetensors", "usage"), ("absent/report.html", "output")])

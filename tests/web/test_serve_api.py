@@ -16,7 +16,8 @@ def test_a_job_gives_the_commands_report(serve):
     job = served.submit(**JOB | {"number": TAMPERED})
     report = served.report(job)
     assert (report["command"], report["verdict"], report["counts"]["different"]) == ("pr", "different", 1)
-    assert served.call("DELETE", f"/api/jobs/{job}") == (200, {"id": job, "state": "finished"})
+    status, finished = served.call("DELETE", f"/api/jobs/{job}")
+    assert (status, finished["id"], finished["state"], finished["verdict"]) == (200, job, "finished", "different")
     assert served.report(job) == report
 
 
@@ -30,14 +31,14 @@ def test_cancelling_a_waiting_job_frees_its_place(hub, serve):
     hub.latency = 20
     served = serve()
     running = served.submit(**JOB)
-    assert served.wait_for(running, "running") == {"id": running, "state": "running", "done": 0, "total": 0}
+    assert served.wait_for(running, "running").items() >= {"id": running, "done": 0, "total": 0}.items()
     first, second, *_ = [served.submit(**JOB) for _ in range(16)]
     assert served.call("POST", "/api/jobs", JOB)[0] == 503
     assert served.call("GET", f"/api/jobs/{first}/report")[0] == 409
 
     assert served.call("DELETE", f"/api/jobs/{first}")[1]["state"] == "finished"
     assert [finding["code"] for finding in served.report(first)["findings"]] == ["cancelled"]
-    assert served.call("GET", f"/api/jobs/{second}") == (200, {"id": second, "state": "queued", "ahead": 1})
+    assert served.call("GET", f"/api/jobs/{second}")[1].items() >= {"state": "queued", "ahead": 1}.items()
     assert served.call("POST", "/api/jobs", JOB)[0] == 202
 
 

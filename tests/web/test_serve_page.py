@@ -3,10 +3,12 @@
 import re
 
 import pytest
+import torch
 from playwright.sync_api import expect
+from safetensors.torch import save
 
 from models import MARKUP, layered, nudged, safetensors
-from samples import GOOD, TAMPERED
+from samples import BOTH, GOOD, TAMPERED
 
 
 def send(page, served, form, **fields):
@@ -104,7 +106,98 @@ def test_a_report_cannot_act_as_the_page(page, hub, serve):
     assert page.evaluate("window.origin") == "null"
 
 
-def test_an_unknown_link_explains_itself(page, serve):
-    page.goto(f"{serve().url}/jobs/{'0' * 32}")
-    expect(page.get_by_role("alert")).to_contain_text("There is no such job")
+@pytest.mark.parametrize("ending", ["", "/report.html", "/report.md"])
+def test_an_unknown_link_explains_itself(page, serve, ending):
+    page.goto(f"{serve().url}/jobs/{'0' * 32}{ending}")
+    expect(page.locator("body")).to_contain_text("There is no such job")
+    expect(page.locator("body")).not_to_contain_text("{")
     expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
+
+
+def test_a_cast_is_said_at_the_top_and_can_be_allowed(page, hub, serve):
+    weights = torch.load(BOTH / "pytorch_model.bin")
+    cast = save(
+        {name: it.bfloat16() if it.is_floating_point() else it for name, it in weights.items()}, {"format": "pt"}
+    )
+    number = hub.repositories["acme/single"].pull_request({"model.safetensors": cast})
+    report = send(page, serve(), "pr", repository="acme/single", number=number)
+    expect(report.locator("header")).to_contain_text("bf16")
+    page.get_by_role("button", name="Run again with casts allowed").click()
+    expect(report.locator("h1")).to_have_text("close")
+    expect(page.locator("#options")).to_have_text("--allow-cast")
+
+
+def test_a_job_can_be_edited_and_no_option_stays_in_force_unseen(page, serve):
+    report = send(page, serve(), "pr", repository="acme/single", number=TAMPERED, atol="0.5")
+    expect(page.locator("h1")).to_have_text(f"Pull request {TAMPERED} of acme/single")
+    page.go_back()
+    expect(page.locator("#pr [name=atol]")).to_be_visible()
+    expect(page.locator("#pr summary")).to_contain_text("1 in force")
+    page.go_forward()
+    page.get_by_role("link", name="Edit and run again").click()
+    expect(page.locator("#pr [name=atol]")).to_have_value("0.5")
+    page.locator("#pr [name=atol]").fill("")
+    page.locator("#pr [name=number]").fill(str(GOOD))
+    page.locator("#pr button").click()
+    expect(report.locator("h1")).to_have_text("identical")
+
+
+def test_the_report_is_there_after_back(page, serve):
+    report = send(page, serve(), "pr", repository="acme/single", number=GOOD)
+    for link in ["Markdown", "New", "JSON"] * 5:
+        expect(report.locator("h1")).to_have_text("identical")
+        with page.expect_navigation():
+            page.get_by_role("link", name=link, exact=True).click()
+        page.go_back()
+
+
+def test_a_double_click_makes_one_job(page, serve):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request))
+    page.goto(serve().url)
+    page.locator("#pr [name=repository]").fill(f"acme/single@refs/pr/{GOOD}")
+    page.locator("#pr button").dblclick(delay=30)
+    expect(page.frame_locator("iframe").locator("h1")).to_have_text("identical")
+    assert len(posts) == 1
+
+
+@pytest.mark.parametrize(
+    "address", ["www.huggingface.co/acme/single/discussions/2", "hf.co/acme/single/tree/refs%2Fpr%2F2"]
+)
+def test_other_pasted_addresses_are_taken(page, serve, address):
+    expect(send(page, serve(), "pr", repository=address).locator("h1")).to_have_text("different")
+
+
+def test_a_stalled_job_is_cancelled_without_its_timeout(page, hub, serve):
+    hub.fail("stall", path="/files/")
+    report = send(page, serve(HF_HUB_DOWNLOAD_TIMEOUT="3600"), "pr", repository="acme/single", number=GOOD)
+    while not hub.downloaded():
+        page.wait_for_timeout(20)
+    page.get_by_role("button", name="Cancel").click()
+    expect(report.locator("#findings")).to_contain_text("Cancelled")
+
+
+def test_a_wait_on_a_rate_limit_is_explained(page, hub, serve):
+    hub.fail(429, headers={"Retry-After": "200"})
+    send(page, serve(), "pr", repository="acme/single", number=GOOD)
+    expect(page.locator("#detail")).to_contain_text(re.compile(r"Waiting \d+ s.*Too Many Requests"))
+
+
+def test_a_shared_server_gives_no_advice_to_log_in(page, hub, serve):
+    hub.add("acme/gated", {"pytorch_model.bin": BOTH / "pytorch_model.bin"}, "gated").pull_request(
+        {"a.safetensors": b"a"}
+    )
+    report = send(page, serve("--allow-host", "lab.example"), "compare", source="acme/gated", export="acme/single")
+    expect(report.locator("#findings")).to_contain_text("gated")
+    expect(report.locator("#findings")).not_to_contain_text(re.compile("HF_TOKEN|hf auth login"))
+
+
+def test_a_closed_pull_request_says_so_and_its_markdown_can_be_copied(page, hub, serve):
+    hub.repositories["acme/sharded"].discussions[TAMPERED].status = "closed"
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    report = send(page, serve(), "pr", repository="acme/sharded", number=TAMPERED)
+    expect(report.locator("header")).to_contain_text("closed")
+    expect(report.locator("#table tbody tr").first).to_contain_text(re.compile(r"-of-\d+\.safetensors"))
+    page.get_by_role("button", name="Copy Markdown").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert "Do not merge" in page.evaluate("navigator.clipboard.readText()")

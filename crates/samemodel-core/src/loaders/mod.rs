@@ -84,6 +84,11 @@ pub trait Loader: Sync {
         None
     }
 
+    /// Whether its weights are applied to a base model as that runs.
+    fn is_adapter(&self) -> bool {
+        false
+    }
+
     /// Whether all weights are in subfolders that a manifest names.
     fn is_pipeline(&self) -> bool {
         false

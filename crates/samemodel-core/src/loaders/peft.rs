@@ -25,6 +25,10 @@ impl Loader for Peft {
         "PEFT"
     }
 
+    fn is_adapter(&self) -> bool {
+        true
+    }
+
     fn claims(&self, Clues { files, config, .. }: &Clues) -> bool {
         let has_base = files.iter().any(|name| name.starts_with("model") || name.starts_with("pytorch_model"));
         files.contains(&CONFIG) && !(has_base && config.is_some())

@@ -64,9 +64,15 @@ impl Tile<'_> {
             self.decode(start, count, format, &mut block);
             let found =
                 match (from == to && self.slack.is_none(), self.tolerance.absolute + self.tolerance.relative == 0.0) {
-                    (true, true) => block.measure::<S, false, true>(simd, start, count, self.tolerance, total.max_relative),
-                    (true, false) => block.measure::<S, false, false>(simd, start, count, self.tolerance, total.max_relative),
-                    (false, _) => block.measure::<S, true, false>(simd, start, count, self.tolerance, total.max_relative),
+                    (true, true) => {
+                        block.measure::<S, false, true>(simd, start, count, self.tolerance, total.max_relative)
+                    }
+                    (true, false) => {
+                        block.measure::<S, false, false>(simd, start, count, self.tolerance, total.max_relative)
+                    }
+                    (false, _) => {
+                        block.measure::<S, true, false>(simd, start, count, self.tolerance, total.max_relative)
+                    }
                 };
             // The block holds only one of the two roundings of an f64, and cannot detect an overflow.
             let is_final = |found: &Difference| {
@@ -301,8 +307,13 @@ mod tests {
             let value = f32::from_bits(high << 16 | low);
             let stored = bf16::from_bits(bf16::from_f32(value).to_bits() ^ flipped);
             let (expected, actual) = (&value.to_le_bytes(), &stored.to_le_bytes());
-            let tile =
-                Tile { dtypes: (Dtype::F32, Dtype::Bf16), expected, actual, slack: None, tolerance: Tolerance::UP_TO_A_CAST };
+            let tile = Tile {
+                dtypes: (Dtype::F32, Dtype::Bf16),
+                expected,
+                actual,
+                slack: None,
+                tolerance: Tolerance::UP_TO_A_CAST,
+            };
             assert_eq!(tile.passes_as_cast(), (flipped == 0 && stored.is_finite()).then_some(low != 0), "{value:e}");
         }
     }

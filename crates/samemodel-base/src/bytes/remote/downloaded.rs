@@ -63,7 +63,9 @@ fn copy(source: &Arc<dyn Source>, range: Range<u64>, file: &Mutex<File>, offset:
         buffer.resize(STEP_BYTES.min(range.end - start) as usize, 0);
         stream.read_at(start, &mut buffer)?;
         let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(offset + (start - range.start))).and_then(|_| file.write_all(&buffer)).map_err(failed)?;
+        file.seek(SeekFrom::Start(offset + (start - range.start)))
+            .and_then(|_| file.write_all(&buffer))
+            .map_err(failed)?;
     }
     Ok(())
 }

@@ -57,7 +57,10 @@ impl Blob for RemoteFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (self as &dyn Blob).check_range(offset, buffer.len() as u64)?;
-        if buffer.is_empty() || window::read(&self.source, offset, buffer)? || downloaded::read(&self.source, offset, buffer)? {
+        if buffer.is_empty()
+            || window::read(&self.source, offset, buffer)?
+            || downloaded::read(&self.source, offset, buffer)?
+        {
             return Ok(());
         }
         self.blocks.read(self, offset, buffer)

@@ -123,7 +123,11 @@ impl Server {
     }
 
     fn likeliest(&self, ids: &[u32]) -> Result<Vec<(u32, f32)>> {
-        let options = json!({"max_tokens": 1, "logprobs": LIKELIEST, "return_tokens_as_token_ids": true});
+        let mut options = json!({"max_tokens": 1, "logprobs": LIKELIEST, "return_tokens_as_token_ids": true});
+        if !self.properties.is_null() {
+            // llama-server fails on an answer that is part of a character. Its log-probabilities ignore the grammar.
+            options["grammar"] = json!("root ::= [a-z]+");
+        }
         let answer = self.complete(ids, options)?;
         let given = &answer["choices"][0]["logprobs"];
         let pair = |id: Option<u64>, value: &Value| Some((u32::try_from(id?).ok()?, value.as_f64()? as f32));

@@ -68,7 +68,8 @@ pub struct Worker {
 impl Worker {
     pub fn start(program: &'static str, script: &str, patience: &Patience) -> Result<Self> {
         let python = environment::python().ok_or_else(|| {
-            let message = format!("{program} is run from Python, and none was found. Put one on PATH.");
+            let packages = if program == "llama.cpp" { "" } else { ", and run `pip install torch transformers`" };
+            let message = format!("{program} is run from Python, and none was found. Put one on PATH{packages}.");
             Fault::error(Code::NoEngine, message)
         })?;
         let scripts = scratch_folder()?;

@@ -78,7 +78,7 @@ fn is_quantized(package: &Package) -> bool {
 }
 
 fn has_adapter(package: &Package) -> bool {
-    package.loaded.iter().any(|loaded| loaded.loader.name() == "PEFT")
+    package.loaded.iter().any(|loaded| loaded.loader.is_adapter())
 }
 
 /// `None` if a tensor that was rounded cannot be put in its source's place.
