@@ -1,6 +1,6 @@
 """Time `convert`, and a checkpoint of thousands of ranks, and print a Markdown table. Linux only.
 
-`copy` sets it beside `cp` and one `compare`. `zero` sets it beside zero_to_fp32.py, and needs deepspeed. `ranks` compares
+`copy` sets it beside `cp` and one `compare`, and `zero` beside zero_to_fp32.py, which needs deepspeed. `ranks` compares
 the checkpoint of 4,096 ranks with its export; writing that takes 7 GB of disk, and as much memory.
 """
 

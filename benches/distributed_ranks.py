@@ -1,4 +1,4 @@
-"""Write the checkpoint of more ranks than one machine can run, and its export: distributed_ranks.py FOLDER RANKS TENSORS
+"""Write a checkpoint of more ranks than a machine can run, and its export: distributed_ranks.py FOLDER RANKS TENSORS
 
 Each rank holds one row of every tensor. The table is made of PyTorch's own classes, and pickled as PyTorch does it.
 """

@@ -1,6 +1,6 @@
 """Time `samemodel compare` of a checkpoint with a graph whose nodes have no names. Needs onnx and safetensors.
 
-Each layer is a MatMul with an anonymous weight, an Add of a named bias, and a Relu. The pairing should take linear time.
+Each layer is a MatMul with an anonymous weight, an Add of a named bias, and a Relu. Pairing should take linear time.
 """
 
 import argparse

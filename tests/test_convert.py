@@ -1,12 +1,12 @@
 """`convert`: the real libraries load its output, and a run that fails leaves nothing."""
 
 import json
-import os
 import resource
 import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import diffusers
 import peft
@@ -57,7 +57,7 @@ def test_a_tie_is_dropped_where_the_loader_restores_it_and_shards_are_named_as_t
     convert("source out --max-shard-size 1KB")
     assert torch.equal(loaded("out")(IDS).logits, model(IDS).logits)
     model.save_pretrained("theirs", max_shard_size="1KB")
-    ours, theirs = (json.load(open(f"{it}/model.safetensors.index.json")) for it in ("out", "theirs"))
+    ours, theirs = (json.loads(Path(it, "model.safetensors.index.json").read_text()) for it in ("out", "theirs"))
     assert ours["weight_map"] == theirs["weight_map"]
     assert ours["metadata"]["total_size"] == theirs["metadata"]["total_size"]
     convert("source/pytorch_model.bin out.safetensors")
@@ -89,7 +89,7 @@ def test_a_rule_splits_by_the_sizes_of_the_config_and_never_by_a_guess(convert):
         state[f"{layer}.qkv"] = torch.cat([state.pop(f"{layer}.{part}_proj.weight") for part in "qkv"])
     save_pickled(model, state)
     parts = json.dumps([f"*.{part}_proj.weight" for part in "qkv"])
-    open("rules.toml", "w").write(f'[[rule]]\nsource = "*.qkv"\nexport = {parts}\n')
+    Path("rules.toml").write_text(f'[[rule]]\nsource = "*.qkv"\nexport = {parts}\n')
     convert("source out --rules rules.toml")
     assert torch.equal(loaded("out")(IDS).logits, model(IDS).logits)
     assert convert("source/pytorch_model.bin bare --rules rules.toml", 2)["findings"][0]["code"] == "bad-rule"
@@ -124,15 +124,15 @@ def test_its_receipt_verifies(convert, binary):
     llama().save_pretrained("source")
     convert("source out --receipt receipt.json")
     assert subprocess.run([binary, "verify", "receipt.json"]).returncode == 0
-    open("out/config.json", "a").write(" ")
+    Path("out/config.json").write_text(Path("out/config.json").read_text() + " ")
     assert subprocess.run([binary, "verify", "receipt.json"]).returncode == 1
 
 
 def test_nothing_is_written_over_into_the_source_or_from_damage(convert):
-    os.mkdir("source")
+    Path("source").mkdir()
     torch.save({"weight": torch.full((4, 4), 7e4)}, "source/a.pt")
-    data = open("source/a.pt", "rb").read()
-    open("flipped.pt", "wb").write(data.replace(torch.tensor(7e4).numpy().tobytes(), b"\0\0\0\0", 1))
+    data = Path("source/a.pt").read_bytes()
+    Path("flipped.pt").write_bytes(data.replace(torch.tensor(7e4).numpy().tobytes(), b"\0\0\0\0", 1))
     for line, exit in (
         ("source source", 2),
         ("source source/out", 2),
@@ -140,7 +140,7 @@ def test_nothing_is_written_over_into_the_source_or_from_damage(convert):
         ("source out --dtype f16", 1),
     ):
         convert(line, exit)
-        assert (sorted(os.listdir()), os.listdir("source")) == (["flipped.pt", "source"], ["a.pt"])
+        assert sorted(map(str, Path().rglob("*"))) == ["flipped.pt", "source", "source/a.pt"]
 
 
 def test_a_full_disk_leaves_nothing(convert):
@@ -150,7 +150,7 @@ def test_a_full_disk_leaves_nothing(convert):
 
     save_file({"weight": torch.ones(4096)}, "a.safetensors")
     assert convert("a.safetensors out", 2, preexec_fn=limit_files)["findings"][0]["code"] == "output"
-    assert os.listdir() == ["a.safetensors"]
+    assert list(Path().iterdir()) == [Path("a.safetensors")]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

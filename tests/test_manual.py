@@ -14,6 +14,7 @@ from typing import get_type_hints
 import pytest
 
 from samples import BOTH, CARD_AND_CONFIG, CASES, files_of
+from tiny_models import save_gguf, save_llama
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICKSTART = ROOT / "examples/quickstart"
@@ -31,6 +32,13 @@ EXITS = {"identical": 0, "equivalent": 0, "close": 0, "sound": 0, "different": 1
 
 def receipt(path, binary):
     subprocess.run([binary, "check", "release", "--receipt", path], cwd=path.parent, check=True, capture_output=True)
+
+
+def language_model(path, _):
+    """A folder, and beside it a GGUF file under each name that the manual has for one."""
+    model = save_llama(path)
+    for name in ("model-Q8_0.gguf", "my-llama-Q8_0.gguf"):
+        save_gguf(model, path, path.with_name(name), "Q8_0")
 
 
 ANSWERS = '{"id": "q0", "label": "cat"}\n'
@@ -64,8 +72,8 @@ ON_THE_HUB = CARD_AND_CONFIG | {"pytorch_model.bin": BOTH / "pytorch_model.bin"}
 CONVERSION = {"model.safetensors": BOTH / "model.safetensors"}
 PAGES = {
     "README.md": Page(
-        10,
-        {"examples/quickstart": QUICKSTART, "checkpoint-500": LLAMA / "hf"}
+        11,
+        {"examples/quickstart": QUICKSTART, "my-llama": language_model, "checkpoint-500": LLAMA / "hf"}
         | RELEASE
         | ONNX
         | QUANTIZED
@@ -98,8 +106,9 @@ PAGES = {
     "docs/hub.md": Page(4, {"checkpoint.pt": BOTH / "pytorch_model.bin"}, {"owner/name": ON_THE_HUB}),
     "docs/onnx.md": Page(3, ONNX),
     "docs/parity.md": Page(
-        3,
+        4,
         {
+            "my-model": language_model,
             "recording.safetensors": RECORDED / "recording.safetensors",
             "model.onnx": RECORDED / "dynamo.onnx",
             "old.onnx": GIVEN / "plain.onnx",

@@ -1,6 +1,7 @@
 """Reads as much of C++ as llama.cpp's loading functions use: blocks, conditions, loops and arithmetic."""
 
 import ast
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ def enclosed(text: str, start: int) -> tuple[str, str]:
 
 def arguments(text: str) -> list[str]:
     commas = [-1, *(at for at in outside_brackets(text) if text[at] == ","), len(text)]
-    return [text[start + 1 : end].strip() for start, end in zip(commas, commas[1:], strict=False)]
+    return [text[start + 1 : end].strip() for start, end in itertools.pairwise(commas)]
 
 
 def calls(text: str, name: str) -> Iterator[list[str]]:

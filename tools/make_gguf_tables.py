@@ -191,7 +191,7 @@ def pre_tokenizers(source: Source) -> dict[str, Row]:
         found = [IN_CODE.get(it, it) for it in (unescaped("".join(parts)) for parts in strings)]
         for label in re.findall(r"case (\w+)", labels) or ["default"]:
             patterns[label] = [None] if "byte_encode = false" in body else found
-    rows = {}
+    rows: dict[str, Any] = {}
     for names, body in re.findall(
         r'if \(((?:\s*tokenizer_pre == "[^"]+"\s*\|*)+)\s*\)\s*\{([^}]*pre_type[^}]*)\}', text
     ):

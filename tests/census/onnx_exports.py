@@ -139,7 +139,7 @@ def write(model_type, folder: Path):
             running = session(path)
             found = running.run(None, {it.name: inputs[it.name].numpy() for it in running.get_inputs()})[0]
             np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
-        except Exception as error:  # An exporter may raise anything.
+        except Exception as error:  # noqa: BLE001 (an exporter may raise anything)
             left_out[path.name] = str(error).strip()[:200]
             path.unlink(missing_ok=True)
         return path.exists()

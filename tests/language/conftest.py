@@ -5,7 +5,6 @@ import uuid
 
 import psutil
 import pytest
-
 from tiny_models import save_gguf, save_llama
 
 

@@ -12,9 +12,9 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from tiny_models import TEMPLATE, save_decoder, save_encoder, save_encoder_graph
 
 import samemodel
-from tiny_models import TEMPLATE, save_decoder, save_encoder, save_encoder_graph
 
 
 def test_the_cost_of_quantisation_is_told_apart_and_can_be_bounded(parity, llama, binary, tmp_path):

@@ -48,7 +48,7 @@ RELEASES = {
 }
 
 
-#: Each fault is planted in the source, in a tensor of its own.
+#: Each fault is planted in the source, in a layer of its own.
 SIZES = [0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 4]
 SMALL_FAULTS = {
     "1.self_attn.q_proj": lambda weight, size: weight / (1 + size),
@@ -96,8 +96,9 @@ def row(binary, work, name):
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
 
     def caught(source):
-        failed = (entry["source"] for entry in compare(source)["entries"] if entry["status"] == "different")
-        return {name.removeprefix("model.layers.").removesuffix(".weight") for name in failed}
+        """By layer, since a fault in one tensor may stop the recovery of scales that it shares."""
+        failed = [entry["source"] for entry in compare(source)["entries"] if entry["status"] == "different"]
+        return {it for it in SMALL_FAULTS | GROSS_FAULTS if any(f"layers.{it[0]}." in name for name in failed)}
 
     honest = compare(work / "source")
     ratios = [entry["quantized"]["snr_db"] for entry in honest["entries"] if entry.get("quantized")]

@@ -30,7 +30,6 @@ from kit import (
     nudged,
     save_st,
     step,
-    with_folder,
     without,
     write_json,
 )

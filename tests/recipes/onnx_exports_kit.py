@@ -15,7 +15,7 @@ from torch import nn
 from kit import PASSES, step
 
 LEVEL = onnxruntime.GraphOptimizationLevel
-SMALL = dict(hidden_size=8, intermediate_size=12, num_hidden_layers=1, num_attention_heads=2)
+SMALL = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 IDS = torch.tensor([[3, 9, 1, 14, 7, 2], [5, 0, 11, 4, 8, 15]])
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
 TEXT = {"input_ids": IDS, "attention_mask": MASK}

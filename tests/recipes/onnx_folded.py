@@ -68,7 +68,7 @@ def weight_norm():
 
 @case
 def lstm():
-    """A two-way LSTM, whose gates are reordered and joined, and an LSTMCell, whose first step from a zero state is folded."""
+    """A two-way LSTM, whose gates are reordered and joined, and an LSTMCell, whose first step is folded."""
 
     class Model(nn.Module):
         def __init__(self):
@@ -91,7 +91,7 @@ def lstm():
 
 @case
 def multihead_attention():
-    """A learned query pools the input through nn.MultiheadAttention: the query is folded, and the packed projection cut up."""
+    """A learned query goes through nn.MultiheadAttention: the query is folded, and the packed projection cut up."""
 
     class Model(nn.Module):
         def __init__(self):
@@ -113,7 +113,7 @@ def multihead_attention():
 
 @case
 def class_token():
-    """A vision transformer that adds the first row of its position table to the class token, and the rest to the patches."""
+    """A ViT that adds the first row of its position table to the class token, and the rest to the patches."""
 
     class Model(nn.Module):
         def __init__(self):
@@ -141,7 +141,7 @@ class Scaled(nn.Module):
 
 @case
 def layer_scale():
-    """Each block's layer scale is reshaped by the exporter, and then multiplied into its convolution by ONNX Runtime."""
+    """Each block's layer scale is reshaped by the exporter, and multiplied into its convolution by ONNX Runtime."""
     model, inputs = shaken(Stack(Scaled(), Scaled())), {"x": torch.randn(2, 4, 5, 5)}
     export(model, inputs, "model.onnx")
     optimise("model.onnx", "optimised.onnx")
@@ -152,7 +152,7 @@ def layer_scale():
 
 @case
 def one_plus_weight():
-    """Gemma's norms multiply by 1 + weight, and the graph holds the sum. One that holds the bare weight is another model."""
+    """Gemma's norms multiply by 1 + weight, and the graph holds the sum. One with the bare weight is another model."""
     config = tf.GemmaConfig(**SMALL, vocab_size=16, num_key_value_heads=1, head_dim=4, use_cache=False)
     model, inputs = shaken(tf.GemmaModel(config)), {"input_ids": IDS}
     yield from default_export(
@@ -230,7 +230,7 @@ def slimmed():
 
 @case
 def optimised_by_onnxruntime():
-    """The graphs that ONNX Runtime saves at its basic and extended levels, with folded constants and fused operators."""
+    """The graphs that ONNX Runtime saves at its basic and extended levels, with folded constants and fused nodes."""
     model, inputs = backbone(), {"x": torch.randn(8, 3, 4, 4)}
     export(model, inputs, "basic.onnx", dynamo=False)
     optimise("basic.onnx", "extended.onnx", LEVEL.ORT_ENABLE_EXTENDED)

@@ -56,7 +56,7 @@ def unused_pooler():
 
 @case
 def renamed_on_saving():
-    """transformers saves a ViT under older names than its modules have, and the graph's nodes carry the modules' names."""
+    """transformers saves a ViT under older names than its modules have, and nodes carry the modules' names."""
     config = tf.ViTConfig(**SMALL, image_size=8, patch_size=4)
     model, inputs = shaken(tf.ViTForImageClassification(config), 0.2), {"pixel_values": torch.randn(2, 3, 8, 8)}
     model.save_pretrained("source")
@@ -85,7 +85,7 @@ def four_bits(model, inputs, path, **options):
 
 @case
 def four_bit_matmul():
-    """MatMulNBits, with and without zero points, is close under --allow-quantized; with two layers exchanged it is not."""
+    """MatMulNBits, with and without zero points, is close under --allow-quantized, unless two layers are exchanged."""
     model = Stack(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8)).eval()
     inputs = {"x": torch.randn(2, 5, 32)}
     torch.save(model.state_dict(), "a.pt")
@@ -193,7 +193,7 @@ def nameless(model, inputs, *exchanged):
 
 @case
 def nameless_weights_exchanged():
-    """A graph of numbered tensors holds every weight of the source, but the gate's and the up projection's changed places."""
+    """A graph of numbered tensors holds every weight, but the gate's and the up projection's changed places."""
 
     class Model(nn.Module):
         def __init__(self):

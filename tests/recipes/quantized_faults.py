@@ -82,7 +82,7 @@ def undeclared_scales():
 
 @case
 def gptq_zero_points():
-    """The layout stores each zero point less one unless the config says gptq_v2. Old releases gave each layer a bias."""
+    """Each zero point is stored less one unless the config says gptq_v2. Old releases gave each layer a bias."""
     save_source(tiny(), torch.float16)
     auto_round("auto_gptq", bits=4, group_size=32, sym=False)("source", "export", SAMPLES)
     other = twin("v2", "export", config=setting(checkpoint_format="gptq_v2"))
@@ -128,7 +128,7 @@ def other_libraries():
 
 @case
 def not_understood():
-    """An unknown method, or a known one with rotations, is neither a pass nor a difference. A true copy still passes."""
+    """An unknown method, or a known one with rotations, is neither a pass nor a difference. A true copy passes."""
     save_source(tiny())
     llmcompressor("W4A16", group_size=32)("source", "unknown", SAMPLES)
     shutil.copytree("unknown", "rotated")

@@ -69,7 +69,7 @@ def llmcompressor(samples, preset, methods=(), ignore=("lm_head",), **weights):
     last = GPTQModifier if "gptq" in methods else QuantizationModifier
     recipe = [SmoothQuantModifier(smoothing_strength=0.8)] if "smoothquant" in methods else []
     recipe.append(last(config_groups={"group_0": group}, ignore=list(ignore)))
-    needs_samples = methods or group.input_activations and group.input_activations.dynamic is not True
+    needs_samples = methods or (group.input_activations and group.input_activations.dynamic is not True)
     rows = [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in samples]
     model = load("source")
     dataset = torch.utils.data.DataLoader(rows) if needs_samples else None

@@ -63,7 +63,7 @@ def gptq():
 
 @case
 def awq():
-    """AWQ multiplies columns, and divides the norm or the projection before them. Both ends must have the same scales."""
+    """AWQ multiplies columns, and divides the norm or the projection before them. Both ends need the same scales."""
     save_source(tiny(outliers=True, num_key_value_heads=2, attention_bias=True), torch.float16)
     gptqmodel("awq", bits=4, group_size=32, sym=False)("source", "export", SAMPLES)
     yield close("export", says=["recovered"], entries={NORM: equivalent("smooth"), UP: {"via": ["smooth"]}})

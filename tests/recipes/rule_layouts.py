@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from family_kit import causal, exchange, gives, only_honest_rules_pass, renamed
+from family_kit import causal, exchange, gives, renamed
 from kit import PAIR, case, differs, equivalent, nudged, save_pair, save_st, step, tensors
 from loader_kit import export, twin
 

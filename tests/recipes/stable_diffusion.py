@@ -104,7 +104,7 @@ def with_exchanged(state, one, other):
 
 @case
 def version_1():
-    """The single file pairs with its folder either way. Blocks in the wrong order fail, and so does another schedule."""
+    """The single file pairs with its folder either way. Blocks in the wrong order fail, as does another schedule."""
     state = stable_diffusion("folder", unet(["CrossAttn", ""], 2), clip("cond_stage_model.transformer."))
     save_st(state, "single.safetensors")
     yield from both_ways("single.safetensors", "folder", 0, "equivalent", counts={"missing": 0, "extra": 0})

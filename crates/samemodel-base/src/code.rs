@@ -53,7 +53,7 @@ codes! {
         Network = "network": "A server gave no usable answer.",
         Refused = "refused": "A server refused the request.",
         Denied = "denied": "An object store refused the credentials.",
-        NoCredentials = "no-credentials": "No AWS credentials were found.",
+        NoCredentials = "no-credentials": "No credentials for an object store were found.",
         BadToken = "bad-token": "The Hub's token is malformed or rejected.",
         Gated = "gated": "The repository's terms have not been accepted.",
         NoRepository = "no-repository": "The repository is private or does not exist.",

@@ -37,7 +37,7 @@ pub struct Cli {
 pub enum Command {
     /// Does the export hold the same weights and settings as the source?
     Compare {
-        /// The original: a file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
+        /// The original: a file, a shard index, a folder, hf://owner/name, an s3://, gs:// or az:// key, or a web address
         source: PathBuf,
         /// What was made from it
         export: PathBuf,
@@ -48,7 +48,7 @@ pub enum Command {
     },
     /// Write a model as safetensors, and keep it only if it compares equal
     Convert {
-        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
+        /// A file, a shard index, a folder, hf://owner/name, an s3://, gs:// or az:// key, or a web address
         source: PathBuf,
         /// A new folder, or a new file whose name ends in .safetensors
         out: PathBuf,
@@ -59,7 +59,7 @@ pub enum Command {
     },
     /// Is this one model whole and consistent?
     Check {
-        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
+        /// A file, a shard index, a folder, hf://owner/name, an s3://, gs:// or az:// key, or a web address
         model: PathBuf,
         #[command(flatten)]
         options: CheckOptions,
@@ -68,7 +68,7 @@ pub enum Command {
     },
     /// What is in this model?
     Inspect {
-        /// A file, a shard index, a folder, hf://owner/name, s3://bucket/key or a web address
+        /// A file, a shard index, a folder, hf://owner/name, an s3://, gs:// or az:// key, or a web address
         model: PathBuf,
         #[command(flatten)]
         options: InspectOptions,

@@ -12,7 +12,7 @@ const CALLS: [(&str, &str, &str); 7] = [
     ("inspect", "examples/quickstart", "inspect checkpoint.pt"),
     ("no-verdict", "examples/quickstart", "compare model.safetensors model.safetensors --json"),
     ("stale-copy", "tests/cases/loader-files/stale-single-file-beside-shards", "check stale"),
-    ("proposal", "tests/cases/rule-layouts/megatron-grouped-qkv", "compare model_optim_rng.pt honest"),
+    ("proposal", "tests/cases/rules/rules-are-discovered", "compare a.pt b.safetensors"),
 ];
 
 #[test]

@@ -9,7 +9,7 @@ use samemodel_tensor::model::{Dtype, Model, Region, Tensor};
 use super::hypotheses::Hypothesis;
 use super::outcome::Outcome;
 use crate::pairing::{Expected, Pair, Work};
-use crate::report::Cause;
+use crate::report::{Cause, Step};
 
 const SAMPLE_ELEMENTS: u64 = 256;
 pub const MOST_TRIED: usize = 4;
@@ -74,10 +74,9 @@ impl Origins<'_> {
                 remark: format!("holds {description}"),
                 claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
             };
-            // Where equal weights are stored once, a tensor rightly holds the source's of its own name.
-            let own = outcome.pair.export.map(|name| format!("the source's {name}"));
             origins
-                .filter(|(description, _)| Some(description) != own.as_ref())
+                // Where equal weights are stored once, a tensor rightly holds another.
+                .filter(|_| !outcome.pair.via.contains(&Step::Tie))
                 .filter(|(_, origin)| !std::ptr::eq(*origin, expected) && !std::ptr::eq(*origin, actual))
                 .take(MOST_TRIED)
                 .map(|origin| hypothesis(origin))

@@ -148,7 +148,8 @@ impl<'a> Target<'a> {
             }
         }
         let [first, second] = terms else { return formulas };
-        let operations: [(_, fn([f64; 2]) -> f64); 2] = [("add", |[a, b]| a + b), ("mul", |[a, b]| a * b)];
+        type Operation = fn([f64; 2]) -> f64;
+        let operations: [(_, Operation); 2] = [("add", |[a, b]| a + b), ("mul", |[a, b]| a * b)];
         let pairs = self.arrangements(first).into_iter().cartesian_product(self.arrangements(second)).collect_vec();
         for (_, function) in operations.into_iter().filter(|(name, _)| self.operators.may_have(name)) {
             formulas.extend(pairs.iter().filter_map(|(a, b)| {
@@ -254,7 +255,7 @@ impl<'a> Target<'a> {
             let (most, mut rows) = (known.len() + MOST_CHANGED_ROWS, Vec::new());
             for row in turned.read_f64(&Region::whole(turned.shape()))?.chunks(width as usize) {
                 let equal = |other: &[f64]| key(row).into_iter().zip(key(other)).filter(|(a, b)| a == b).count();
-                let nearest = || held.chunks(width as usize).position_max_by_key(|it| equal(it)).unwrap_or(0) as u64;
+                let nearest = || held.chunks(width as usize).position_max_by_key(&equal).unwrap_or(0) as u64;
                 rows.push(*known.entry(key(row)).or_insert_with(nearest));
                 if known.len() > most {
                     continue 'axes;

@@ -136,7 +136,10 @@ fn a_key_is_ignored_under_any_of_its_names() {
 
 #[test]
 fn the_tie_flag_falls_back_on_the_model_type() {
-    let flag = |sample: Sample| ties_word_embeddings(&sample.folder()).unwrap().map(|flag| (flag.tied, flag.explicit));
+    let flag = |sample: Sample| {
+        let config = serde_json::from_str(&sample.folder().open("config.json").ok()?.read_text().unwrap()).unwrap();
+        config::head_tie(&config).map(|flag| (flag.tied, flag.explicit))
+    };
     assert_eq!(flag(typed("llama", json!({"tie_word_embeddings": true}))), Some((true, true)));
     assert_eq!(flag(typed("llama", json!({}))), Some((false, false)));
     assert_eq!(flag(typed("gpt2", json!({}))), Some((true, false)));

@@ -59,7 +59,7 @@ impl Changes {
         }
         for (rank, pair) in source.iter().zip_longest(export.iter()).enumerate() {
             if !matches!(&pair, EitherOrBoth::Both(source, export) if source == export) {
-                let merges = <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(|merge| Value::from(merge)));
+                let merges = <[_; 2]>::from(pair.left_and_right()).map(|merge| merge.map(Value::from));
                 changes.add(|| format!("merge {}", rank + 1), merges.each_ref().map(Option::as_ref));
             }
         }

@@ -137,7 +137,7 @@ impl Probe for Vectors {
                 export.extend(runner.pool(&tokens, mask)?);
             }
             // Exporters leave out the lesser outputs, but not the first.
-            if !source.first().is_some_and(|(main, _)| named(export, main).is_some()) {
+            if source.first().is_none_or(|(main, _)| named(export, main).is_none()) {
                 let [ours, theirs] = [source, &*export].map(|it| it.iter().map(|it| &it.0).join(", "));
                 let message =
                     format!("The source gives {ours}, and the export {theirs}. The first has no counterpart.");

@@ -37,7 +37,7 @@ class Text:
             text = self.loaded.apply_chat_template(
                 chat["messages"], add_generation_prompt=True, tokenize=False, **options
             )
-        except Exception as error:  # A template can fail in any way.
+        except Exception as error:  # noqa: BLE001 (a template can fail in any way)
             return {"refused": str(error)}
         return {"rendered": {"text": text, "ids": self.encode(text, False)}}
 

@@ -16,9 +16,10 @@ import wire
 
 try:
     import folder_text
-    import rounding
     import torch
     import transformers
+
+    import rounding
 except ModuleNotFoundError as error:
     MISSING = error.name
 else:

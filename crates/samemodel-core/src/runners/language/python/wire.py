@@ -44,7 +44,7 @@ def serve(opener: Callable[..., Any]) -> None:
         message = json.loads(line)
         if head := message.get("tensor"):
             tensors[head["name"]] = Raw(head["dtype"], head["shape"], bytearray(message["bytes"]))
-            sys.stdin.buffer.readinto(tensors[head["name"]].data)  # type: ignore[attr-defined]
+            sys.stdin.buffer.readinto(tensors[head["name"]].data)  # type: ignore[union-attr]
             continue
         model, call, arguments = message["model"], message["call"], message["arguments"]
         try:
