@@ -217,5 +217,7 @@ def write(name: str, rows: dict[str, Row]) -> None:
 
 if __name__ == "__main__":
     llama_cpp = Source(Path(sys.argv[1], "src"))
-    write("loading.tsv", {path.stem: llama_cpp.row(path.stem) for path in DATA.glob("architectures/*.toml")})
+    # mtmd loads projectors, and not llama.cpp's own library.
+    models = (path.stem for path in DATA.glob("architectures/*.toml") if "is_projector" not in path.read_text())
+    write("loading.tsv", {name: llama_cpp.row(name) for name in models})
     write("pre_tokenizers.tsv", pre_tokenizers(llama_cpp))

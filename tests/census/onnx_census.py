@@ -18,8 +18,6 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-LEAST_SHARE = 0.95
-
 
 def compare(binary, source, export):
     done = subprocess.run([binary, "compare", source, export, "--json"], capture_output=True, check=False)
@@ -64,6 +62,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("model_types", nargs="*")
     parser.add_argument("--changes", type=int, default=2, help="how many weights to change for each export")
+    parser.add_argument("--least", type=float, default=0.95, help="the share of honest exports that must pass")
     parser.add_argument("--reuse", action="store_true", help="judge the folder's exports, and write none")
     arguments = parser.parse_args()
     if arguments.reuse:
@@ -88,7 +87,7 @@ def main():
         print(f"{kind}: " + ", ".join(f"{exits[kind, status]} exit {status}" for status in range(3)))
     honest = sum(exits["honest", status] for status in range(3))
     wrong = exits["honest", 1] + exits["changed", 0] + exits["changed", 2] + exits["exchanged", 0]
-    sys.exit(wrong > 0 or not honest or exits["honest", 0] < LEAST_SHARE * honest)
+    sys.exit(wrong > 0 or not honest or exits["honest", 0] < arguments.least * honest)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,8 @@ def built(model_type):
     whole = tf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[config_class] if model_type in SEQUENCE_TO_SEQUENCE else None
     model = (whole or masked or class_of(model_type))(config)
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
+        # What is not saved, such as Marian's sines, must stay what the loader computes.
+        if tensor.is_floating_point() and name not in (model._keys_to_ignore_on_save or ()):
             tensor += 0.2 * torch.rand_like(tensor) if name.endswith("running_var") else 0.2 * torch.randn_like(tensor)
     return model.eval()
 

@@ -1,6 +1,9 @@
 """A seeded sample of the census."""
 
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from census import LEFT, NotBuiltError, faults
@@ -24,3 +27,9 @@ def test_the_verdicts_on_a_sample_of_types_are_right(binary, tmp_path_factory):
             continue
     assert len(found) >= 20
     assert [fault for some in found.values() for fault in some] == []
+
+
+def test_a_sample_of_onnx_exports_passes_and_fails_rightly(binary, tmp_path):
+    script = Path(__file__).with_name("onnx_census.py")
+    command = [sys.executable, script, binary, tmp_path, "bert", "marian", "opt", "--changes", "1", "--least", "0.8"]
+    assert subprocess.run(command).returncode == 0

@@ -20,6 +20,8 @@ pub struct Loading {
     missing: Vec<String>,
     /// A tensor that is not stored, and the tensor that it is tied to.
     pub restored: Vec<(String, String)>,
+    /// Tensors that are not stored, and that the class computes.
+    pub computed: Vec<String>,
     /// A stored name, and how its shape contradicts the config.
     misfits: Vec<(String, String)>,
     unused: Vec<(String, Unused)>,
@@ -39,19 +41,20 @@ impl Loading {
         let misfits = described.iter().filter_map(|group| Some((name_of(group), misfit(&class, group, &tensors)?)));
 
         let present: BTreeSet<_> = groups.iter().flat_map(|group| &group.targets).map(String::as_str).collect();
-        let (mut missing, mut restored) = (Vec::new(), Vec::new());
+        let (mut missing, mut restored, mut computed) = (Vec::new(), Vec::new(), Vec::new());
         // An unsupported conversion could produce any of the missing names.
         for name in class.missing(&present).into_iter().filter(|_| groups.iter().all(|group| group.ops.is_some())) {
             let mut optional = class.parts.iter().flat_map(|part| &part.row.optional);
             match class.tied_to(&name).into_iter().find(|(other, _)| present.contains(&**other)) {
                 Some((kept, is_sure)) => restored.extend(is_sure.then_some((name, kept))),
-                None if optional.any(|pattern| pattern.is_in(&name)) => {}
+                None if optional.any(|pattern| pattern.is_in(&name)) => computed.push(name),
                 None => missing.push(name),
             }
         }
         Self {
             missing,
             restored,
+            computed,
             misfits: misfits.collect(),
             unused: unused.into_iter().map(|(at, why)| (stored[at].0.to_owned(), why)).collect(),
             of_other_classes: BTreeSet::new(),

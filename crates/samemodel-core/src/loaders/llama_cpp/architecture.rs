@@ -25,6 +25,8 @@ static SHARED: LazyLock<Table> = LazyLock::new(|| parse(include_str!("../../../d
 pub struct Architecture {
     /// The values of `model_type` in config.json that convert to it.
     pub model_types: Vec<String>,
+    /// It holds a vision tower and its projector, and takes nothing from the part `all`, which is of language models.
+    pub is_projector: bool,
     /// GGUF's names by the endings of Hugging Face's, as patterns. `.weight` and `.bias` carry over. `{n}` is a layer,
     /// and `{e}` an expert to be stacked.
     pub names: BTreeMap<String, String>,
@@ -77,13 +79,15 @@ impl Architecture {
     pub fn of(metadata: &Metadata, model_type: Option<&str>) -> Option<Self> {
         let architecture = Self::named(metadata.architecture()?, model_type)?;
         let is_known = |name| architecture.converts(name) || Self::names_for(name).next().is_some();
+        let is_known = |name| if architecture.is_projector { architecture.converts(name) } else { is_known(name) };
         model_type.is_none_or(is_known).then_some(architecture)
     }
 
     fn named(name: &str, model_type: Option<&str>) -> Option<Self> {
         let (own, mut fields) = (file(name)?, Table::new());
         let of_type = model_type.and_then(|model_type| own.get("types")?.get(model_type)?.as_table());
-        for part in [SHARED["all"].as_table(), Some(&own), of_type].into_iter().flatten() {
+        let all = SHARED["all"].as_table().filter(|_| !own.contains_key("is_projector"));
+        for part in [all, Some(&own), of_type].into_iter().flatten() {
             extend(&mut fields, part);
         }
         fields.extend(own.get_key_value("model_types").map(|(key, types)| (key.clone(), types.clone())));
@@ -94,7 +98,8 @@ impl Architecture {
     pub fn names_for(model_type: &str) -> impl Iterator<Item = &'static str> {
         let quoted = format!("\"{model_type}\"");
         let candidates = FILES.iter().filter(move |(_, text)| text.contains(&quoted)).map(|(name, _)| *name);
-        candidates.filter(move |name| Self::named(name, None).is_some_and(|it| it.converts(model_type)))
+        candidates
+            .filter(move |name| Self::named(name, None).is_some_and(|it| !it.is_projector && it.converts(model_type)))
     }
 
     pub fn converts(&self, model_type: &str) -> bool {
@@ -133,10 +138,11 @@ mod tests {
     #[test]
     fn every_architecture_parses_and_names_an_embedding() {
         for (name, _) in FILES {
-            assert!(LOADING.row(name).is_some(), "run tools/make_gguf_tables.py for {name}");
+            let is_projector = Architecture::named(name, None).unwrap().is_projector;
+            assert!(is_projector || LOADING.row(name).is_some(), "run tools/make_gguf_tables.py for {name}");
             for model_type in Architecture::named(name, None).unwrap().model_types {
                 let architecture = Architecture::named(name, Some(&model_type)).unwrap();
-                assert!(architecture.names.values().any(|module| module == "token_embd"), "{name}");
+                assert!(is_projector || architecture.names.values().any(|module| module == "token_embd"), "{name}");
                 let patterns = architecture.names.iter().flat_map(<[_; 2]>::from).chain(architecture.steps.keys());
                 patterns.for_each(|pattern| _ = Pattern::parse(pattern).unwrap());
             }

@@ -20,23 +20,24 @@ use crate::settings::{TYPES, config, value};
 
 pub const FILE: &str = "config.json";
 const TEXT: &str = "text_config";
+const VISION: &str = "vision_config";
 
-/// The language model's part of config.json.
-pub struct Config(pub Document);
+/// config.json, and the key of its part that a GGUF file is of.
+pub struct Config(pub Document, &'static str);
 
 impl Config {
-    pub fn read(package: &Package) -> Result<Option<Self>> {
+    pub fn read(package: &Package, is_projector: bool) -> Result<Option<Self>> {
         Ok(package.object(FILE)?.map(|mut fields| {
             // Like the converter, this takes transformers' own class where there is one.
             if fields.get("model_type").and_then(Value::as_str).is_some_and(|name| TYPES.row(name).is_some()) {
                 fields.shift_remove("auto_map");
             }
-            Self(config::document(fields))
+            Self(config::document(fields), if is_projector { VISION } else { TEXT })
         }))
     }
 
     fn paths<'a>(&self, names: &[&'a str]) -> Vec<(Vec<&'a str>, &'a str)> {
-        let parts = [self.0.fields.contains_key(TEXT).then_some(Some(TEXT)), Some(None)];
+        let parts = [self.0.fields.contains_key(self.1).then_some(Some(self.1)), Some(None)];
         let paths = parts.into_iter().flatten().cartesian_product(names);
         paths.map(|(part, name)| (part.into_iter().chain(name.split('.')).collect(), *name)).collect()
     }
@@ -57,12 +58,17 @@ impl Config {
             return self.find(&[&format!("{table}.{first}.{key}")]);
         }
         let is_read = |name: &&str| {
-            name.ends_with("_token_id") || !matches!(self.0.unset(&self.paths(&[*name])[0].0), Unset::Harmless)
+            self.1 == VISION
+                || name.ends_with("_token_id")
+                || !matches!(self.0.unset(&self.paths(&[*name])[0].0), Unset::Harmless)
         };
         self.find(&spellings.split('|').filter(is_read).collect_vec())
     }
 
     pub fn model_type(&self) -> Option<String> {
+        if self.1 == VISION {
+            return Some(self.0.fields.get("model_type")?.as_str()?.to_owned());
+        }
         Some(self.find(&["model_type"])?.value().as_str()?.to_owned())
     }
 
@@ -95,6 +101,10 @@ impl Config {
     pub fn facts(&self, package: &Package, architecture: &Architecture) -> Result<Facts> {
         let own = |key: &str| self.fact(key, architecture.settings.get(key)?, architecture);
         let mut facts: Facts = architecture.settings.keys().filter_map(|key| Some((key.clone(), own(key)?))).collect();
+        if architecture.is_projector {
+            facts.extend(of_images(package)?);
+            return Ok(facts);
+        }
         let of_rope = Rope::of(self, &facts).map(|rope| rope.facts()).unwrap_or_default();
         for (key, fact) in of_rope.into_iter().chain(pooling(package)?.map(|fact| ("pooling_type", fact))) {
             facts.entry(key.to_owned()).or_insert(fact);
@@ -130,8 +140,8 @@ impl Config {
         let known = in_formulas.chain(architecture.requires.keys().map(String::as_str)).flat_map(|it| it.split('|'));
         let known: BTreeSet<_> = known.collect();
         let is_known = |key: &str| known.contains(key) || architecture.harmless.iter().any(|it| glob::matches(it, key));
-        let text = self.0.fields.get(TEXT).and_then(Value::as_object);
-        let part = Vec::from_iter(text.map(|_| TEXT));
+        let text = self.0.fields.get(self.1).and_then(Value::as_object);
+        let part = Vec::from_iter(text.map(|_| self.1));
         for (key, stated) in self.unusual(text.unwrap_or(&self.0.fields), &part, part.len(), &is_known) {
             let problem =
                 format!("{key} is {stated}, and it is not known whether llama.cpp runs a {name} GGUF that way");
@@ -169,6 +179,21 @@ impl Config {
 
 fn first_spelling(spellings: &str) -> &str {
     spellings.split('|').next().unwrap_or(spellings)
+}
+
+/// What a projector's file states of the image processor.
+fn of_images(package: &Package) -> Result<Facts> {
+    const KEYS: [(&str, &str); 3] =
+        [("image_mean", "/image_mean"), ("image_std", "/image_std"), ("preproc_image_size", "/size/longest_edge")];
+    let mut facts = Facts::new();
+    for (file, part) in [("preprocessor_config.json", ""), ("processor_config.json", "/image_processor")] {
+        let fields = package.json(file)?.unwrap_or_default();
+        facts.extend(KEYS.iter().filter_map(|(key, pointer)| {
+            let value = fields.pointer(part)?.pointer(pointer)?.clone();
+            Some((format!("vision.{key}"), Fact::new(file, pointer[1..].replace('/', "."), value, true)))
+        }));
+    }
+    Ok(facts)
 }
 
 /// The pooling mode of a sentence-transformers model, in llama.cpp's numbering.

@@ -29,14 +29,14 @@ pub fn check(model: &Model) -> Vec<Finding> {
     match Kind::of(metadata) {
         Kind::Container if name.is_empty() => doubts.push(format!("it has no {ARCHITECTURE}, which llama.cpp needs")),
         Kind::Container => doubts.push(format!("it has no {name}.block_count, so llama.cpp cannot run it")),
-        Kind::Model if LOADING.row(name).is_none() => {
+        Kind::Model | Kind::Projector if LOADING.row(name).is_none() => {
             let message = format!(
                 "{file}: the architecture `{name}` is not known, so it was not checked whether llama.cpp finds all \
                  that it needs. Run it with `samemodel parity`."
             );
             findings.push(Finding::error(Code::UnknownArchitecture, message));
         }
-        Kind::Model | Kind::Adapter => {}
+        Kind::Model | Kind::Adapter | Kind::Projector => {}
     }
     findings.extend(doubts.into_iter().map(|doubt| Finding::warning(Code::GgufMetadata, format!("{file}: {doubt}."))));
     findings

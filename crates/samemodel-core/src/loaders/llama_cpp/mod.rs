@@ -43,6 +43,8 @@ use crate::settings::{self, value};
 pub enum Kind {
     Model,
     Adapter,
+    /// The vision tower of a model, which llama.cpp calls `mmproj`.
+    Projector,
     /// It has neither layers nor a tokenizer, and only holds tensors, for whichever program.
     Container,
 }
@@ -52,6 +54,7 @@ impl Kind {
         let is_of_model = |key: &String| key.ends_with(".block_count") || key == KIND;
         match metadata.get("general.type").and_then(Datum::text) {
             Some("adapter") => Self::Adapter,
+            _ if metadata.architecture() == Some("clip") => Self::Projector,
             _ if metadata.values.keys().any(is_of_model) => Self::Model,
             _ => Self::Container,
         }
@@ -61,14 +64,15 @@ impl Kind {
 /// Records in `model`, which is in `folder`, what its config implies for the tensors of `gguf`.
 pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     let package = Package::open(folder)?;
-    let Some((config, metadata)) = Config::read(&package)?.zip(gguf.metadata.as_deref()) else { return Ok(()) };
+    let Some(metadata) = gguf.metadata.as_deref() else { return Ok(()) };
+    let Some(config) = Config::read(&package, Kind::of(metadata) == Kind::Projector)? else { return Ok(()) };
     let model_type = config.model_type();
     let architecture = Architecture::of(metadata, model_type.as_deref());
     let layout = model.gguf_layout.insert(GgufLayoutSettings { model_type, ..Default::default() });
     let Some(architecture) = architecture else { return Ok(()) };
     let facts = config.facts(&package, &architecture)?;
     layout.sizes = facts::numbers(facts.clone());
-    if Kind::of(metadata) == Kind::Adapter {
+    if matches!(Kind::of(metadata), Kind::Adapter | Kind::Projector) {
         return Ok(());
     }
     layout.is_untied = config.is_untied();
@@ -142,7 +146,14 @@ pub fn compare(folder: &Folder, metadata: &Metadata, is_source: bool, ignored: &
         adapter::compare(&mut comparison, &package, &gguf.facts, is_source)?;
         return Ok(comparison.finish());
     }
-    let config = Config::read(&package)?;
+    let is_projector = Kind::of(metadata) == Kind::Projector;
+    let config = Config::read(&package, is_projector)?;
+    if let Some(config) = config.as_ref().filter(|_| is_projector) {
+        comparison.read(config::FILE);
+        let own = of_config(&mut comparison, config, &package, metadata, &gguf.facts)?;
+        facts::compare(&mut comparison, if is_source { [&gguf.facts, &own] } else { [&own, &gguf.facts] });
+        return Ok(comparison.finish());
+    }
     let tokenizer = if comparison.ignores(&["tokenizer"]) { None } else { Tokenizer::read(&package, config.as_ref())? };
     let is_read = |name: &&str| *name == config::FILE || tokenizer.is_some() && settings::tokenizer::owns(name);
     package.files().filter(is_read).for_each(|name| comparison.read(name));

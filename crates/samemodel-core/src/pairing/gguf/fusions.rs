@@ -25,7 +25,11 @@ impl Conversion<'_> {
             return self.layout_of(&own, Ok(Vec::new()), &own, places, stored);
         }
         let module = name.rsplit('.').nth(1)?;
-        let sibling = |other: &String| name.replace(module, other);
+        // A part with a dot has an ending of its own.
+        let sibling = |other: &String| match name.split_once(module).filter(|_| other.contains('.')) {
+            Some((parent, _)) => format!("{parent}{other}"),
+            None => name.replace(module, other),
+        };
         self.architecture.fusions.iter().find_map(|fusion| {
             let (whole, parts, axis) =
                 (sibling(&fusion.whole), fusion.parts.iter().map(sibling).collect_vec(), fusion.axis);

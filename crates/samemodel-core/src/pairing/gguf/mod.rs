@@ -41,7 +41,9 @@ pub fn link(models: [&Model; 2], matcher: &mut Matcher, policy: &Policy, meter: 
         borrow_slack(matcher);
     }
     let gguf_layout = other.gguf_layout.clone().unwrap_or_default();
-    let Some(architecture) = Architecture::of(metadata, gguf_layout.model_type.as_deref()) else {
+    // A projector has names only for a known type.
+    let known = Architecture::of(metadata, gguf_layout.model_type.as_deref()).filter(|it| !it.names.is_empty());
+    let Some(architecture) = known else {
         // A file that only holds tensors is for a program that reads them by the same names.
         let is_paired = Kind::of(metadata) == Kind::Container && matcher.unlinked(gguf).all(|(_, slot)| slot.ignored);
         return if is_paired {

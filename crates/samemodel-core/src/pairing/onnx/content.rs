@@ -143,8 +143,11 @@ impl Tracer<'_, '_> {
                     _ if !is_last_round => pending.push(at),
                     // A layer's weight that is unlike the one of its shape that is left.
                     _ if usage.is_parameter() && self.other_wiring.is_none() => {
-                        let holder = own.iter().chain(&pool).find(|&&it| self.fits(usage, it)).copied();
-                        holder.map_or(Ok(()), |holder| self.claim(at, holder))?;
+                        let fitting = own.iter().chain(&pool).copied().filter(|&it| self.fits(usage, it)).collect_vec();
+                        let is_scaled =
+                            |it| self.layout(usage, it).and_then(|layout| self.is_multiple(usage, it, layout));
+                        let holder = fitting.iter().find_or_first(|&&it| is_scaled(it).unwrap_or(false));
+                        holder.map_or(Ok(()), |&holder| self.claim(at, holder))?;
                     }
                     _ => {}
                 }

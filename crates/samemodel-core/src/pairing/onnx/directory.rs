@@ -27,6 +27,8 @@ pub struct Directory {
     ends: Vec<(bool, usize)>,
     /// The tensors that the loader makes by joining, splitting or transposing stored ones, by their names in memory.
     converted: HashMap<String, Term>,
+    /// Tensors that no file holds, since the class computes them.
+    pub computed: HashSet<String>,
     /// The model is a class of transformers that calls its modules in the usual order.
     pub has_usual_calls: bool,
 }
@@ -100,6 +102,7 @@ impl Directory {
     /// Follows the loader, since a graph is exported from the model in memory. Returns each slot's other names there.
     fn load(&mut self, loaded: &Loaded, slots: &[Slot]) -> Vec<(usize, String)> {
         let Some(loading) = &loaded.loading else { return Vec::new() };
+        self.computed.extend(loading.computed.iter().cloned());
         self.has_usual_calls = loading.class.config.model_type().is_some_and(call_order::is_usual);
         let stored = slots
             .iter()

@@ -93,7 +93,7 @@ impl<'m> Tracer<'_, 'm> {
     }
 
     /// Whether the constant is `holder` times one number, which only the model's code could confirm.
-    fn is_multiple(&self, usage: &InitializerUse, holder: usize, layout: Layout) -> Result<bool> {
+    pub fn is_multiple(&self, usage: &InitializerUse, holder: usize, layout: Layout) -> Result<bool> {
         let Some((target, term)) = self.target(usage)?.zip(self.term(holder)) else { return Ok(false) };
         layout.apply(&term, target.stored.shape()).map_or(Ok(false), |term| target.is_multiple_of(&term))
     }

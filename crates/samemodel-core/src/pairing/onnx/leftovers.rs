@@ -14,7 +14,7 @@ use super::directory::{join, split};
 use super::formulas::{Cut, FIRST_POSITIONS};
 use super::tracer::Tracer;
 use super::wiring::InitializerUse;
-use crate::pairing::slot::{Expected, Role, Side};
+use crate::pairing::slot::{Expected, Role, Side, Slot};
 use crate::report::Finding;
 
 const CROSS_ATTENTION: [&str; 4] = ["encoder_attn", "cross_attn", "crossattention", "EncDecAttention"];
@@ -109,17 +109,31 @@ impl Tracer<'_, '_> {
         }
     }
 
+    /// A table that the source's class computes, such as Marian's sines, is one of the graph's own constants.
+    pub fn excuse_computed_tables(&mut self) -> Result<()> {
+        let is_computed = |(at, slot): &(usize, &Slot)| {
+            self.wiring.constants[*at].origins().chain([slot.name]).any(|it| self.directory.computed.contains(it))
+        };
+        let tables = self.matcher.unlinked(self.side).filter(is_computed);
+        for (at, table) in tables.filter_map(|(at, slot)| Some((at, slot.item.tensor()?))).collect_vec() {
+            if is_computed_table(table, self.meter)? {
+                self.matcher.slots[self.side][at].role = Role::Optional;
+                self.unproved.retain(|(constant, _)| *constant != at);
+            }
+        }
+        Ok(())
+    }
+
     /// Leaves no verdict on a constant whose formula is not known, nor on the holders that it may have been made from.
     pub fn account_for_unproved(&mut self) {
         let (mut constants, holders): (Vec<_>, Vec<_>) = std::mem::take(&mut self.unproved).into_iter().unzip();
         let (mut holders, open) = (holders.concat(), self.open_holders());
-        for (at, slot) in self.matcher.unlinked(self.side).filter(|(_, slot)| super::is_counted(slot) && !slot.ignored)
-        {
+        for (at, _) in self.matcher.unlinked(self.side).filter(|(_, slot)| super::is_counted(slot) && !slot.ignored) {
             let constant = &self.wiring.constants[at];
             let is_extra = constant.lists_origins()
                 && constant.origins().any(|it| it.ends_with("weight") || it.ends_with("bias"))
                 || open.is_empty() && self.wiring.uses_of(at).any(|usage| usage.is_parameter());
-            if constant.is_anonymous && constant.is_read && !is_extra && slot.item.tensor().is_some() {
+            if constant.is_anonymous && constant.is_read && !is_extra {
                 constants.push(at);
             }
         }

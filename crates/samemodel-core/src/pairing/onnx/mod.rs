@@ -106,6 +106,7 @@ fn trace(mut tracer: Tracer, graph: &Graph, policy: &Policy) -> Result<()> {
     }
     tracer.excuse_zero_biases()?;
     tracer.excuse_unused_parts(graph);
+    tracer.excuse_computed_tables()?;
     tracer.account_for_cuts(graph);
     tracer.account_for_unproved();
     tracer.account_for_tables()?;
