@@ -48,6 +48,11 @@ def test_llama_cpp_parts_at_the_stage_of_the_fault(parity, llama, fault, stage):
     assert stage in report["failed"] if stage else not report["failed"]
 
 
+def test_quantisation_does_not_hide_a_wrong_setting(parity, llama):
+    report = parity(llama.folder, llama.gguf(kind="Q8_0", metadata={"llama.attention.layer_norm_rms_epsilon": 5e-4}))
+    assert (report["failed"], "rms_norm_eps" in report["said"]) == ({"logits"}, True), report["said"]
+
+
 def test_the_first_layer_that_diverges_is_named(parity, llama, tmp_path):
     model = tf.AutoModelForCausalLM.from_pretrained(llama.folder)
     model.model.layers[1].mlp.up_proj.weight.data.mul_(1.5)

@@ -27,9 +27,10 @@ pub fn describe(results: &[PairResult]) -> Vec<Finding> {
 fn of_group(group: &[&PairResult]) -> Finding {
     let (first, entry) = (group[0], &group[0].entry);
     let folded = || names::fold(group.iter().map(|result| result.entry.name()));
-    // The user knows an exporter's constant by the weight that it holds.
+    // The user knows an exporter's constant by the weight that it holds, and a shared tensor may fit only one of its names.
+    let is_unfamiliar = is_made_up(entry.name(), true) || entry.via.contains(&Step::Tie);
     let name = match &entry.source {
-        Some(source) if source != entry.name() && is_made_up(entry.name(), true) => {
+        Some(source) if source != entry.name() && is_unfamiliar => {
             format!("{} ({source})", entry.name())
         }
         _ => entry.name().to_owned(),

@@ -29,6 +29,8 @@ impl Trial<'_> {
             }
             loaded => loaded?,
         };
+        // A run may have written the same bytes to it again.
+        let start = &Checkpoint::open(start.path.clone(), Some(&start.path), 0, &self.options.progress)?;
         let entries = self.compare(start, &loaded)?.entries;
         let is_state = |entry: &&Entry| !matches!(entry.kind, Some(StateKind::Other | StateKind::Bookkeeping));
         let changed = entries.iter().filter(|it| it.status == Status::Different).filter(is_state).collect_vec();

@@ -60,6 +60,10 @@ impl Precision {
         matrices.map(|(_, it)| Self::of(it.dtype)).fold(Self::of(Dtype::F32), Self::or_coarser)
     }
 
+    pub fn without_quantized_operands(self) -> Self {
+        Self { block: None, ..self }
+    }
+
     pub fn or_coarser(self, other: Self) -> Self {
         Self {
             value_bits: self.value_bits.min(other.value_bits),

@@ -19,7 +19,7 @@ use samemodel_tensor::measure::Meter;
 pub use sides::Subject;
 
 use crate::options::ParityOptions;
-use crate::report::Report;
+use crate::report::{Finding, Report};
 use crate::runners::Runner;
 use crate::runners::language::{Patience, Python, Task};
 use predictions::Predictions;
@@ -56,6 +56,12 @@ pub fn run(
 
     progress.begin_step("Comparing weights");
     let weights = weights::examine(local.each_ref(), options)?;
+    for finding in weights::misstated(local.each_ref())? {
+        // The noise of 8-bit activations would hide a setting that is known to be wrong.
+        sides[1].precision = sides[1].precision.without_quantized_operands();
+        let problem = finding.message.split(". ").next().unwrap_or_default();
+        stages.report.findings.push(Finding::note(finding.code, format!("{problem}.")));
+    }
     match task {
         Task::Predict => {
             let probe = Predictions::new(sequences::choose(&script, &reading, &sides, options.tokens, stages.report)?);

@@ -11,7 +11,7 @@ use samemodel_tensor::model::{Dtype, Tensor};
 
 use super::sides::Local;
 use crate::commands::{self, comparer::Comparer};
-use crate::loaders::llama_cpp::HEAD;
+use crate::loaders::llama_cpp::{self, HEAD};
 use crate::options::{CompareOptions, ParityOptions};
 use crate::package::Package;
 use crate::pairing::{self, Expected, Pair, Plan, Work};
@@ -67,6 +67,16 @@ pub fn examine(sides: [&Local; 2], options: &ParityOptions) -> Result<Weights> {
             unproved(&format!("`samemodel compare --allow-quantized` does not prove its weights ({code})"))
         }
     })
+}
+
+/// The settings of the model that a GGUF export states otherwise than its source.
+pub fn misstated(sides: [&Local; 2]) -> Result<Vec<Finding>> {
+    // These have stages of their own, or change no logit.
+    const LEFT_OUT: [&str; 4] = ["tokenizer", "chat_template", "*_token_id", "max_position_embeddings"];
+    let [Local::Folder(source, _), Local::Gguf(export, _)] = sides else { return Ok(Vec::new()) };
+    let Some((folder, metadata)) = source.folder().zip(export.model.metadata.as_deref()) else { return Ok(Vec::new()) };
+    let findings = llama_cpp::compare(folder, metadata, false, &LEFT_OUT.map(String::from))?.into_iter();
+    Ok(findings.filter(|it| it.verdict == Some(Verdict::Different)).collect())
 }
 
 fn is_quantized(package: &Package) -> bool {
