@@ -1,7 +1,6 @@
 //! Decides whether quantisation error explains a difference.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x8, i32x8};
 
 use super::difference::{Comparison, Difference, Marks, Sums};
 use super::error_bound::{ErrorBound, Tally};
@@ -112,7 +111,8 @@ fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &[[u8; 4]
             let (source, export) = (narrowed(from, expected, &mut source), narrowed(to, actual, &mut export));
             rounding_slack(precision, [source, export], &scales[start..], &mut slack);
             let errors = source.iter().zip(export).map(|(source, export)| (export - source).abs());
-            let is_near = errors.zip(&slack).fold(is_plain(&tile), |all, (error, &slack)| all & (error <= slack));
+            let near: u32 = errors.zip(&slack).map(|(error, &slack)| u32::from(error <= slack)).sum();
+            let is_near = is_plain(&tile) && near as usize == source.len();
             match exact_figures(simd, start, source, export) {
                 Some(figures) if is_near => total.merge(&figures),
                 _ => break 'all_near,
@@ -134,13 +134,15 @@ fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &[[u8; 4]
 #[inline(always)]
 fn exact_figures<S: Simd>(simd: S, start: usize, source: &[f32], export: &[f32]) -> Option<Difference> {
     let [mut total, mut squared, mut signed, mut absolute, mut squared_error, mut along, mut largest, mut relative] =
-        [f32x8::splat(simd, 0.0); 8];
+        [S::f32s::splat(simd, 0.0); 8];
     // A true lane of a mask is −1.
-    let mut differing = i32x8::splat(simd, 0);
-    let ((vectors, []), (stored, _)) = (source.as_chunks(), export.as_chunks()) else { return None };
-    for (expected, actual) in vectors.iter().zip(stored) {
-        let expected = f32x8::load_array_ref(simd, expected);
-        let error = f32x8::load_array_ref(simd, actual) - expected;
+    let mut differing = S::i32s::splat(simd, 0);
+    if !source.len().is_multiple_of(S::f32s::LEN) {
+        return None;
+    }
+    for (expected, actual) in source.chunks_exact(S::f32s::LEN).zip(export.chunks_exact(S::f32s::LEN)) {
+        let expected = S::f32s::from_slice(simd, expected);
+        let error = S::f32s::from_slice(simd, actual) - expected;
         let (distance, share) = (error.abs(), (error / expected).abs());
         (total, signed, absolute) = (total + expected, signed + error, absolute + distance);
         squared = expected.mul_add(expected, squared);
@@ -149,7 +151,7 @@ fn exact_figures<S: Simd>(simd: S, start: usize, source: &[f32], export: &[f32])
         (largest, relative) = (largest.max(distance), share.simd_gt(relative).select(share, relative));
         differing -= distance.simd_gt(0.0).to_vector();
     }
-    let sum = |lanes: f32x8<S>| f64::from(lanes.reduce_sum());
+    let sum = |lanes: S::f32s| f64::from(lanes.reduce_sum());
     let (expected_squared, along) = (sum(squared), sum(along));
     let sums = Sums {
         expected: sum(total),

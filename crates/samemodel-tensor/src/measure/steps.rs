@@ -60,10 +60,21 @@ pub fn rounding_slack(precision: &Precision, [source, export]: [&[f32]; 2], scal
     let (step, rounding) = (Step::of(precision.levels), ROUNDINGS * precision.roundoff);
     let shift = if precision.is_shifted { precision.roundoff * 2f32.powi(precision.bits as i32 + 1) } else { 0.0 };
     let (away, toward) = (0.5 + shift, if precision.clips_ends { 1.0 } else { 0.5 } + shift);
-    for (((slack, source), export), scale) in slack.iter_mut().zip(source).zip(export).zip(scales) {
-        let (magnitude, scale) = (source.abs(), f32::from_le_bytes(*scale).abs());
-        let steps = if export.abs() < magnitude { toward } else { away };
-        *slack = steps * step.at(magnitude, scale) + rounding * magnitude;
+    // A loop for each kind of levels, since one that chooses for each element is not vectorised.
+    macro_rules! fill {
+        ($levels:expr) => {{
+            let step = Step { levels: $levels, ..step };
+            for (((slack, source), export), scale) in slack.iter_mut().zip(source).zip(export).zip(scales) {
+                let (magnitude, scale) = (source.abs(), f32::from_le_bytes(*scale).abs());
+                let steps = if export.abs() < magnitude { toward } else { away };
+                *slack = steps * step.at(magnitude, scale) + rounding * magnitude;
+            }
+        }};
+    }
+    match step.levels {
+        Levels::Integers => fill!(Levels::Integers),
+        Levels::Floats(format) => fill!(Levels::Floats(format)),
+        Levels::Table { finest, slope } => fill!(Levels::Table { finest, slope }),
     }
 }
 
@@ -216,7 +227,10 @@ impl<'a> ScaleAudit<'a> {
                 flags |= if is_justified { JUSTIFIED } else { 0 };
                 flags |= if error <= tolerance.absolute + tolerance.relative * source.abs() { 0 } else { INEXACT };
             }
-            if flags != known {
+            // Nothing can undo a justification, so it needs no locked update.
+            if flags & JUSTIFIED != 0 {
+                self.flags[group].store(JUSTIFIED, Relaxed);
+            } else if flags != known {
                 self.flags[group].fetch_or(flags, Relaxed);
             }
         });

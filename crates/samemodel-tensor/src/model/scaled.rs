@@ -170,12 +170,8 @@ impl Row<'_> {
             Self::Runs((length, skipped)) => {
                 let (first, rest) = row.split_at_mut((length - skipped).min(row.len()));
                 for (run, term) in std::iter::once(first).chain(rest.chunks_mut(length)).zip(terms) {
-                    // A short run never reaches the body of a loop that the compiler has unrolled.
-                    let (vectors, tail) = run.as_chunks_mut::<16>();
-                    for vector in vectors {
-                        vector.iter_mut().for_each(|value| update(value, term));
-                    }
-                    tail.iter_mut().for_each(|value| update(value, term));
+                    // Cut into fixed chunks, this loop is compiled to gathers and scatters.
+                    run.iter_mut().for_each(|value| update(value, term));
                 }
             }
         }
