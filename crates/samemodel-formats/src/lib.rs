@@ -3,6 +3,7 @@
 #![expect(missing_docs, reason = "only the crates of this workspace use it")]
 
 pub mod distributed;
+pub mod dtype_names;
 mod fields;
 mod flax;
 pub mod foreign;

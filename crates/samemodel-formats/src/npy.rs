@@ -49,7 +49,7 @@ impl ElementType {
 
     /// From a name such as `float32`, which NumPy, JAX and PyTorch spell alike.
     pub fn named(name: &str) -> Option<Self> {
-        crate::torch::dtype_named(&format!("torch.{name}")).map(|dtype| Self { dtype, big_endian: false })
+        crate::dtype_names::dtype_named(&format!("torch.{name}")).map(|dtype| Self { dtype, big_endian: false })
     }
 
     pub fn array(self, name: &str, shape: Dims, is_fortran: bool, bytes: Bytes, offset: u64) -> Result<Tensor> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use samemodel_base::bytes::Blob;
 use samemodel_base::fault::{Code, Fault, Result};
-use samemodel_formats::torch::dtype_named;
+use samemodel_formats::dtype_names::dtype_named;
 use samemodel_tensor::model::{Compute, Region, Storage, Tensor, View};
 
 /// Bytes in this process, from a tensor's first element to its last.

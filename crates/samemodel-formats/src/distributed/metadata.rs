@@ -9,8 +9,8 @@ use samemodel_tensor::model::{Region, Tensor, checked_product};
 
 use super::lists::{CHUNK, INDEX, Lists, NO_DIMS, STORAGE, field};
 use super::{Address, Chunked, Content, Encoding, Entry, Table, contradiction, coverage};
+use crate::dtype_names::dtype_named;
 use crate::pickle::{self, Heap, Node, Object};
-use crate::torch::dtype_named;
 use crate::{Signature, sniff};
 
 pub fn read(file: &Bytes) -> Result<Table> {

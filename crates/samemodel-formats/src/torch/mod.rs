@@ -16,7 +16,6 @@ use super::zip::Archive;
 use super::{Parsed, pickle};
 use crate::{ArchiveFormat, Format, Signature};
 use storage::Storages;
-pub use storage::dtype_named;
 
 pub(crate) const PICKLE: Format = Format {
     signature: Signature::Pickle,

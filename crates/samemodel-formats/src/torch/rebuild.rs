@@ -9,7 +9,8 @@ use samemodel_tensor::model::{Dims, Dtype, Groups, Scaled, SparseLayout, Storage
 use smallvec::smallvec;
 
 use super::legacy;
-use super::storage::{StorageId, Storages, dtype_named};
+use super::storage::{StorageId, Storages};
+use crate::dtype_names::dtype_named;
 use crate::pickle::{Heap, Node, Object};
 
 /// Parameters wrap subclasses, which wrap sparse tensors, which wrap plain ones; no real chain is longer.
