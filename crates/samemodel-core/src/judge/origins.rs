@@ -9,7 +9,7 @@ use samemodel_tensor::model::{Dtype, Model, Region, Tensor};
 use super::hypotheses::Hypothesis;
 use super::outcome::Outcome;
 use crate::pairing::{Expected, Pair, Work};
-use crate::report::{Cause, Step};
+use crate::report::Cause;
 
 const SAMPLE_ELEMENTS: u64 = 256;
 pub const MOST_TRIED: usize = 4;
@@ -75,8 +75,6 @@ impl Origins<'_> {
                 claim: Claim::agrees((*origin).clone(), actual.clone(), Tolerance::UP_TO_A_CAST),
             };
             origins
-                // Where equal weights are stored once, a tensor rightly holds another.
-                .filter(|_| !outcome.pair.via.contains(&Step::Tie))
                 .filter(|(_, origin)| !std::ptr::eq(*origin, expected) && !std::ptr::eq(*origin, actual))
                 .take(MOST_TRIED)
                 .map(|origin| hypothesis(origin))
