@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import get_type_hints
 
 import pytest
+from tiny_models import save_gguf, save_llama
 
 from samples import BOTH, CARD_AND_CONFIG, CASES, files_of
-from tiny_models import save_gguf, save_llama
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICKSTART = ROOT / "examples/quickstart"

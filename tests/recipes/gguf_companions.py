@@ -83,7 +83,7 @@ def lora():
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     peft.get_peft_model(model, config).save_pretrained("adapter")
     Path("adapter/README.md").unlink()
-    with mock.patch("sys.argv", "convert adapter --base hf --outfile lora.gguf --outtype f32".split()):
+    with mock.patch("sys.argv", ["convert", "adapter", "--base", "hf", "--outfile", "lora.gguf", "--outtype", "f32"]):
         runpy.run_path(f"{LLAMA_CPP}/convert_lora_to_gguf.py", run_name="__main__")
     shutil.copytree("adapter", "bare")
     yield step("compare bare lora.gguf", [1, 2], says=["base model's config.json"])

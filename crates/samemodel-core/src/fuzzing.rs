@@ -143,6 +143,7 @@ fn pair_both_ways(weights: &Model, model: &Model) {
         same_loader: false,
         is_whole: false,
         weights_only: false,
+        outputs_agree: false,
     };
     for models in [[weights, model], [model, weights], [model, model]] {
         if let Ok(plan) = pairing::plan(models, &policy, &meter) {

@@ -46,7 +46,6 @@ pub fn blame(outcome: &mut Outcome, quantization: &Quantization, difference: &Di
 
 /// The faults after which a tensor was quantised correctly, or that its scales or zero points may have.
 pub fn hypotheses(expected: &Tensor, actual: &Tensor, difference: &Difference) -> impl Iterator<Item = Hypothesis> {
-    // The bounds on a calibrated tensor's single values admit nearly any claim, so the sums must point to it first.
     let sums = &difference.sums;
     let is_shifted = sums.error.abs() > sums.absolute_error / 2.0;
     let shifted = is_shifted.then(|| zero_point_off_by(sums.error.signum() as f32, expected, actual));

@@ -7,6 +7,7 @@ use samemodel_base::fault::Result;
 use samemodel_base::progress::Progress;
 
 use super::difference::{Comparison, Tolerance};
+use super::steps::CALIBRATED;
 use super::sweep::{self, Job, Operands};
 use crate::model::decode::{self, BLOCK};
 use crate::model::{Dtype, Region, Tensor};
@@ -65,7 +66,9 @@ impl Claim {
         match &self.relation {
             Relation::Agrees(tolerance) => {
                 let comparison = Comparison::new(&self.expected, &self.actual, *tolerance);
-                comparison.of_tile(data, true).failing(*tolerance).count == 0
+                let found = comparison.of_tile(data, true);
+                // The bounds on a calibrated tensor's single values admit nearly anything.
+                found.failing(*tolerance).count == 0 && CALIBRATED.admits_on_average(&found.tally.steps)
             }
             Relation::Affine { scale, shift } => {
                 let roundoff = |dtype: Dtype| dtype.float().map_or(0.0, |format| format.unit_roundoff());
