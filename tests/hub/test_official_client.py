@@ -11,6 +11,12 @@ from samples import BOTH, RESHARDED, files_of
 from server import STRANGER_TOKEN
 
 
+@pytest.fixture(autouse=True)
+def online(monkeypatch):
+    """The censuses, once imported, keep this process offline."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
 @pytest.fixture
 def api(hub, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
