@@ -50,6 +50,10 @@ class Subject:
             yield [{it: value[::-1] for it, value in lists.items() if it.endswith("block_types")}]
             yield [{key: lists[key][-1:] * len(lists[key])}]
         source = inspect.getsource(inspect.getmodule(self.cls) or self.cls)
+        if self.defaults.get("qk_norm", "") is None:
+            # The choice is made deep inside Attention, and published models pair it with a second attention.
+            dual = {key: (0, 2) for key in self.defaults if key == "dual_attention_layers"}
+            yield from ([{"qk_norm": "rms_norm"} | more] for more in ({}, dual))
         open_sizes = {key: 16 for key, it in self.defaults.items() if it is None and key.endswith("_dim")}
         for key in (key for key, it in self.defaults.items() if it is None or isinstance(it, str)):
             for choice in dict.fromkeys(re.findall(rf'\b{key} == "([\w-]+)"', source)):
