@@ -52,7 +52,9 @@ def train(ranks, saves=(2,), bf16=False, **zero):
         dist.barrier()
 
     on_ranks(ranks, work)
-    Path("run/zero_to_fp32.py").unlink()
+    # DeepSpeed copies its own scripts into each checkpoint.
+    for script in Path("run").glob("*.py"):
+        script.unlink()
 
 
 def consolidates(ranks, **options):
