@@ -2,7 +2,7 @@
 
 use samemodel_base::fault::{Code, Result};
 use samemodel_store::Locator;
-use samemodel_tensor::measure::{Meter, Tolerance};
+use samemodel_tensor::measure::{Meter, Tolerance, in_order};
 use samemodel_tensor::model::Model;
 
 use super::{CompareOptions, stale_copies};
@@ -121,7 +121,8 @@ impl<'a> Comparer<'a> {
         let (mut plan, stands_alone) = self.plan(models, &policy, part)?;
         other_files::excuse_patterns([source, export], &self.options.ignore, &mut plan.findings);
         let own_part = if stands_alone { Part::ONLY } else { part };
-        let failed_on_headers = plan.pairs.iter().filter(|pair| judge::fails_on_headers(pair)).count();
+        let failed_on_headers =
+            in_order(&plan.pairs, judge::fails_on_headers).into_iter().filter(|fails| *fails).count();
         self.options.progress.add_failed_on_headers(failed_on_headers);
         let mut results = self.judge(&plan, own_part.tasks(&plan.pairs, self.tolerance), models)?;
         if self.is_training_run || plan.keys == [None, None] && models.into_iter().rev().all(training::is_checkpoint) {

@@ -17,10 +17,10 @@ pub mod sample;
 pub mod soundness;
 pub mod tie_flags;
 
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 use samemodel_base::fault::{Code, Result};
 use samemodel_base::names;
-use samemodel_tensor::measure::{Difference, Meter, Reading, Tolerance};
+use samemodel_tensor::measure::{Difference, Meter, Reading, Tolerance, in_order};
 use samemodel_tensor::model::Model;
 
 use crate::pairing::{Pair, Work};
@@ -60,14 +60,16 @@ pub fn judge_tasks(
 ) -> Result<Vec<PairResult>> {
     let (tasks, differences) = measure(pairs, tasks, tolerance, meter)?;
     let outcome =
-        |(task, difference): (&Task, _)| Outcome::of(&pairs[task.pair], Option::as_ref(difference), tolerance, meter);
-    let mut outcomes: Vec<_> = tasks.iter().zip(&differences).map(outcome).collect::<Result<_>>()?;
+        |(task, at): &Measured| Outcome::of(&pairs[task.pair], at.map(|at| &differences[at]), tolerance, meter);
+    let mut outcomes = in_order(&tasks, outcome).into_iter().collect::<Result<Vec<_>>>()?;
     causes::explain(&mut outcomes, Origins { source, pairs }, tolerance, meter)?;
     let corrupt = checksums::corrupt_records_of(&outcomes, meter)?;
-    Ok(izip!(tasks, outcomes, corrupt)
-        .map(|(task, outcome, corrupt)| PairResult::new(task, outcome, corrupt))
-        .collect())
+    let result = |((task, _), outcome, corrupt)| PairResult::new(task, outcome, corrupt);
+    Ok(in_order((tasks, outcomes, corrupt), result))
 }
+
+/// A task, and the index of its difference.
+type Measured = (Task, Option<usize>);
 
 /// Returns the tasks as performed: a share may expand to its whole pair, or be left to another machine.
 fn measure(
@@ -75,22 +77,26 @@ fn measure(
     tasks: Vec<Task>,
     tolerance: Tolerance,
     meter: &Meter,
-) -> Result<(Vec<Task>, Vec<Option<Difference>>)> {
-    let comparison = |task: &Task| outcome::comparison(&pairs[task.pair], tolerance);
-    let whole: Vec<_> = tasks.iter().filter(|task| task.share.is_none()).filter_map(comparison).collect();
-    let mut differences = meter.differences(&whole)?.into_iter();
-    let measured = |task: Task| {
-        Ok(match (comparison(&task), &task.share) {
-            (None, _) => Some((task, None)),
-            (Some(_), None) => Some((task, differences.next())),
-            (Some(comparison), Some(share)) => match meter.share(&comparison, share)? {
-                Reading::OfShare(difference) => Some((task, Some(difference))),
-                Reading::OfWhole(difference) => Some((Task::whole(task.pair), Some(difference))),
-                Reading::LeftToAnother => None,
-            },
-        })
-    };
-    tasks.into_iter().map(measured).flatten_ok().collect()
+) -> Result<(Vec<Measured>, Vec<Difference>)> {
+    let comparisons = in_order(&tasks, |task| outcome::comparison(&pairs[task.pair], tolerance));
+    let whole =
+        tasks.iter().zip(&comparisons).filter_map(|(task, it)| it.filter(|_| task.share.is_none())).collect_vec();
+    let (mut differences, mut of_whole) = (meter.differences(&whole)?, 0..whole.len());
+    let mut measured = Vec::with_capacity(tasks.len());
+    for (task, comparison) in tasks.into_iter().zip(comparisons) {
+        let Some((comparison, share)) = comparison.as_ref().zip(task.share.as_ref()) else {
+            measured.push((task, comparison.and_then(|_| of_whole.next())));
+            continue;
+        };
+        let (task, difference) = match meter.share(comparison, share)? {
+            Reading::OfShare(difference) => (task, difference),
+            Reading::OfWhole(difference) => (Task::whole(task.pair), difference),
+            Reading::LeftToAnother => continue,
+        };
+        measured.push((task, Some(differences.len())));
+        differences.push(difference);
+    }
+    Ok((measured, differences))
 }
 
 /// Combines the results of all pairs, in order. Reads no tensor data.

@@ -66,7 +66,7 @@ impl Claim {
         match &self.relation {
             Relation::Agrees(tolerance) => {
                 let comparison = Comparison::new(&self.expected, &self.actual, *tolerance);
-                let found = comparison.of_tile(data, true);
+                let found = comparison.of_tile(data, true, f64::INFINITY);
                 // The bounds on a calibrated tensor's single values admit nearly anything.
                 found.failing(*tolerance).count == 0 && CALIBRATED.admits_on_average(&found.tally.steps)
             }

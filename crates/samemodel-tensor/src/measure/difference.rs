@@ -8,8 +8,8 @@ use samemodel_base::progress::Progress;
 use super::error_bound::Tally;
 use super::kernel;
 use super::quantized::{self, Excess};
-use super::steps::ScaleAudit;
-use super::sweep::{self, Job, Operands};
+use super::scale_audit::ScaleAudit;
+use super::sweep::{self, Job, Operands, in_order};
 use crate::model::{Dtype, FloatFormat, Number, Region, Tensor};
 
 /// Bounds memory: auditing takes one byte per scale.
@@ -268,20 +268,22 @@ impl<'a> Comparison<'a> {
         [self.expected, self.actual].into_iter().chain(bounds).collect()
     }
 
-    /// Positions are counted within the tile. With `may_skip`, a tile that clearly passes is not summed.
-    pub(super) fn of_tile(&self, data: &[&[u8]], may_skip: bool) -> Difference {
-        let dtypes = (self.expected.dtype, self.actual.dtype);
+    /// Positions are counted within the tile. With `may_skip`, a tile that clearly passes is not summed. A relative error
+    /// up to `known_relative` may be left out.
+    pub(super) fn of_tile(&self, data: &[&[u8]], may_skip: bool, known_relative: f64) -> Difference {
+        let (dtypes, tolerance) = ((self.expected.dtype, self.actual.dtype), self.tolerance);
         let bits_differ = dtypes.0 != dtypes.1 || data[0] != data[1];
         if may_skip && !bits_differ {
             return Difference { is_partial: true, ..Difference::default() };
         }
-        if let Some(quantization) = &self.actual.quantization {
-            let found = dispatch!(Level::new(), simd => quantized::of_tile(simd, self, quantization, data));
-            return Difference { bits_differ, ..found };
-        }
-        let slack = self.slack.map(|slack| (slack.dtype, data[2]));
-        let tile = kernel::Tile { dtypes, expected: data[0], actual: data[1], slack, tolerance: self.tolerance };
-        Difference { bits_differ, ..dispatch!(Level::new(), simd => tile.measure(simd, may_skip)) }
+        let tile = kernel::Tile { dtypes, expected: data[0], actual: data[1], slack: None, tolerance, known_relative };
+        let found = if let Some(quantization) = &self.actual.quantization {
+            dispatch!(Level::new(), simd => quantized::of_tile(simd, tile, quantization, data))
+        } else {
+            let tile = kernel::Tile { slack: self.slack.map(|slack| (slack.dtype, data[2])), ..tile };
+            dispatch!(Level::new(), simd => tile.measure(simd, may_skip))
+        };
+        Difference { bits_differ, ..found }
     }
 }
 
@@ -289,18 +291,24 @@ pub(super) struct Pass<'a> {
     pub comparison: &'a Comparison<'a>,
     may_skip: bool,
     is_copy: bool,
+    is_quantized: bool,
     audit: Option<ScaleAudit<'a>>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
         let (actual, audit) = (comparison.actual, comparison.actual.scaling().map(ScaleAudit::new));
-        Self { comparison, may_skip, is_copy: actual.is_copy_of(comparison.expected), audit }
+        let (is_copy, is_quantized) = (actual.is_copy_of(comparison.expected), actual.quantization.is_some());
+        Self { comparison, may_skip, is_copy, is_quantized, audit }
     }
 
     /// The pass's total, after applying the whole-tensor bounds.
     pub fn conclude(&self, total: Difference) -> Difference {
-        match quantized::excess(&total, self.comparison.actual, self.audit.as_ref()) {
+        match self
+            .is_quantized
+            .then(|| quantized::excess(&total, self.comparison.actual, self.audit.as_ref()))
+            .flatten()
+        {
             None => total,
             excess => Difference { excess, unexplained: total.beyond, ..total },
         }
@@ -315,7 +323,7 @@ impl Job for Pass<'_> {
     }
 
     fn visit(&self, tile: &Region, data: &[&[u8]], total: &mut Difference) {
-        let mut found = self.comparison.of_tile(data, self.may_skip);
+        let mut found = self.comparison.of_tile(data, self.may_skip, total.max_relative);
         let position = |local| tile.position_in(self.comparison.expected.shape(), local);
         found.beyond.relocate(position);
         found.unexplained.relocate(position);
@@ -336,36 +344,35 @@ impl Job for Pass<'_> {
 
 /// Equal tiles are never decoded, so a tensor that differs only in places is read again for its sums.
 pub(super) fn measure(comparisons: &[Comparison], progress: &Progress) -> Result<Vec<Difference>> {
-    let mut differences = run_passes(comparisons.iter(), true, progress)?;
+    let mut differences = run_passes(comparisons, true, progress)?;
     let needs_sums = |found: &Difference| found.is_partial && found.calls_for_figures();
     let again: Vec<usize> = differences.iter().positions(needs_sums).collect();
-    let full = run_passes(again.iter().map(|&index| &comparisons[index]), false, progress)?;
+    let full = run_passes(&again.iter().map(|&index| comparisons[index]).collect_vec(), false, progress)?;
     for (index, difference) in again.into_iter().zip(full) {
         differences[index] = difference;
     }
     Ok(differences)
 }
 
-fn run_passes<'a>(
-    comparisons: impl Iterator<Item = &'a Comparison<'a>>,
-    may_skip: bool,
-    progress: &Progress,
-) -> Result<Vec<Difference>> {
-    let (mut comparisons, mut differences) = (comparisons.peekable(), Vec::new());
-    while comparisons.peek().is_some() {
+fn run_passes(mut comparisons: &[Comparison], may_skip: bool, progress: &Progress) -> Result<Vec<Difference>> {
+    let counts = in_order(comparisons, |it| it.actual.scaling().map_or(0, |scaling| scaling.groups.count()));
+    let (mut counts, mut differences) = (counts.into_iter(), Vec::new());
+    while !comparisons.is_empty() {
         let mut scales = 0;
-        let has_room = |comparison: &&Comparison| {
-            scales += comparison.actual.scaling().map_or(0, |scaling| scaling.groups.count());
+        let has_room = |count: &u64| {
+            scales += count;
             scales < SCALES_AT_ONCE
         };
-        let passes =
-            comparisons.by_ref().take_while_inclusive(has_room).map(|it| Pass::new(it, may_skip)).collect_vec();
-        let totals = sweep::run(&passes, progress)?.into_iter().zip(&passes).map(|(total, pass)| pass.conclude(total));
+        let (batch, rest) = comparisons.split_at(counts.by_ref().take_while_inclusive(has_room).count());
+        let passes = in_order(batch, |it| Pass::new(it, may_skip));
+        let mut totals = sweep::run(&passes, progress)?;
+        totals.iter_mut().zip(&passes).for_each(|(total, pass)| *total = pass.conclude(*total));
         if differences.is_empty() {
-            differences = totals.collect();
+            differences = totals;
         } else {
             differences.extend(totals);
         }
+        comparisons = rest;
     }
     Ok(differences)
 }

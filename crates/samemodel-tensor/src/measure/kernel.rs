@@ -22,6 +22,8 @@ pub struct Tile<'a> {
     pub actual: &'a [u8],
     pub slack: Option<(Dtype, &'a [u8])>,
     pub tolerance: Tolerance,
+    /// A relative error that earlier tiles reached. One that is no larger need not be found.
+    pub known_relative: f64,
 }
 
 /// One block, decoded. An element is explained when `actual` is within `slack` of `rounded`.
@@ -62,18 +64,12 @@ impl Tile<'_> {
         for start in (0..self.elements()).step_by(BLOCK) {
             let count = BLOCK.min(self.elements() - start);
             self.decode(start, count, format, &mut block);
-            let found =
-                match (from == to && self.slack.is_none(), self.tolerance.absolute + self.tolerance.relative == 0.0) {
-                    (true, true) => {
-                        block.measure::<S, false, true>(simd, start, count, self.tolerance, total.max_relative)
-                    }
-                    (true, false) => {
-                        block.measure::<S, false, false>(simd, start, count, self.tolerance, total.max_relative)
-                    }
-                    (false, _) => {
-                        block.measure::<S, true, false>(simd, start, count, self.tolerance, total.max_relative)
-                    }
-                };
+            let (tolerance, known) = (self.tolerance, self.known_relative.max(total.max_relative));
+            let found = match (from == to && self.slack.is_none(), tolerance.absolute + tolerance.relative == 0.0) {
+                (true, true) => block.measure::<S, false, true>(simd, start, count, tolerance, known),
+                (true, false) => block.measure::<S, false, false>(simd, start, count, tolerance, known),
+                (false, _) => block.measure::<S, true, false>(simd, start, count, tolerance, known),
+            };
             // The block holds only one of the two roundings of an f64, and cannot detect an overflow.
             let is_final = |found: &Difference| {
                 let may_overflow = || {
@@ -313,6 +309,7 @@ mod tests {
                 actual,
                 slack: None,
                 tolerance: Tolerance::UP_TO_A_CAST,
+                known_relative: 0.0,
             };
             assert_eq!(tile.passes_as_cast(), (flipped == 0 && stored.is_finite()).then_some(low != 0), "{value:e}");
         }
@@ -333,6 +330,7 @@ mod tests {
                     actual: &actual,
                     slack: None,
                     tolerance,
+                    known_relative: 0.0,
                 };
                 let passes = stored == rounded && stored.is_finite();
                 assert_eq!(tile.passes_as_cast(), passes.then_some(stored.to_f32() != value), "{bits:x} as {stored}");

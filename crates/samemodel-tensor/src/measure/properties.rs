@@ -6,7 +6,7 @@ use samemodel_base::bytes::Memory;
 
 use super::difference::Rounding;
 use super::*;
-use crate::model::{Dims, Region, Storage, View, decode, unravel};
+use crate::model::{Dims, Groups, Packing, Region, Scaled, Scaling, Storage, View, decode, unravel};
 
 fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
@@ -187,6 +187,55 @@ fn fast_decoding_and_rounding_match_the_format_parameters() {
                 decode::round(format, &mut rounded);
                 assert!(f64::from(rounded[0]) == format.round(input.into()) || input.is_nan(), "{input:e} as {dtype}");
             }
+        }
+    }
+}
+
+/// 4-bit codes in groups of 32, with the words and the scales stored by rows, or transposed as GPTQ does.
+fn packed(codes: &[u8], scales: &[f64], [rows, columns]: [u64; 2], is_across: bool) -> Tensor {
+    let stored = |it: Tensor| match is_across {
+        true => tensor(it.dtype, it.transposed().shape(), bytes_of(&it.transposed())).transposed(),
+        false => it,
+    };
+    let words = tensor(Dtype::I32, &[rows, columns / 8], codes.chunks(2).map(|it| it[0] | it[1] << 4).collect());
+    let scales = tensor(Dtype::F32, &[rows, columns / 32], bytes_of(&floats(Dtype::F32, scales)));
+    let mut codes = stored(words).codes(Packing::Rows, 4, columns, Dtype::U8).unwrap();
+    codes.encoding = Some("4-bit");
+    let (zeros, groups) = (Some(Tensor::filled(scales.shape(), 8.0)), Groups::of_runs(codes.shape(), 32));
+    Scaled { codes, scales: stored(scales), zeros, groups }.into_tensor().unwrap()
+}
+
+#[test]
+fn packed_codes_are_judged_alike_in_either_order_of_storage() {
+    let (mut random, shape @ [rows, columns]) = (noise(1), [70, 1056]);
+    let scales: Vec<f64> = (0..rows * columns / 32).map(|_| (1 + random() % 4) as f64 / 64.0).collect();
+    let codes: Vec<u8> = (0..rows * columns).map(|_| (random() % 16) as u8).collect();
+    let value =
+        |(at, code): (usize, &u8)| (f64::from(*code) - 8.0 + (random() % 9) as f64 / 10.0 - 0.4) * scales[at / 32];
+    let values: Vec<f64> = codes.iter().enumerate().map(value).collect();
+    let (meter, tolerance) = (Meter::new(Progress::default()), Tolerance::UP_TO_A_CAST);
+    // A step too far for rounding, which calibration may go, and one that is too far for either.
+    for (steps, is_calibrated, failing) in
+        [(0.0, false, 0), (1.0, false, 1), (1.0, true, 0), (6.0, true, 0), (900.0, true, 32)]
+    {
+        let (mut values, at) = (values.clone(), 40_001);
+        values[at] += steps * scales[at / 32];
+        let source = tensor(Dtype::F32, &shape, bytes_of(&floats(Dtype::F32, &values)));
+        for is_across in [false, true] {
+            let export = packed(&codes, &scales, shape, is_across);
+            let scaling = export.scaling().map(|it| Scaling { is_calibrated, ..it.clone() });
+            let export = export.with_scaling(scaling);
+            let found = meter.differences(&[Comparison::new(&source, &export, tolerance)]).unwrap()[0];
+            let wanted = scalar_difference(&source, &export, tolerance);
+            let marks = found.unexplained;
+            assert!(
+                marks.count.min(1) == failing.min(1) && marks.count <= failing,
+                "{steps} steps, {is_across}: {found:?}"
+            );
+            assert!(failing == 0 || (marks.first..=marks.last).contains(&(at as u64)));
+            assert_eq!(found.beyond, wanted.beyond);
+            assert!((found.max_relative / wanted.max_relative - 1.0).abs() < 1e-6);
+            assert!((found.sums.relative_error() / wanted.sums.relative_error() - 1.0).abs() < 1e-4);
         }
     }
 }

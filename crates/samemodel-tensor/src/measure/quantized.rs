@@ -2,10 +2,12 @@
 
 use fearless_simd::prelude::*;
 
-use super::difference::{Comparison, Difference, Marks, Sums};
+use super::difference::{Difference, Marks};
 use super::error_bound::{ErrorBound, Tally};
-use super::kernel::{Tile, marks};
-use super::steps::{CALIBRATED, RUN, ScaleAudit, rounding_slack};
+use super::figures::{self, Stored, load};
+use super::kernel::Tile;
+use super::scale_audit::ScaleAudit;
+use super::steps::{CALIBRATED, RUN, RoundingSlack};
 use crate::model::decode::{self, BLOCK, narrowed};
 use crate::model::{Dtype, Quantization, Scaling, Tensor, scratch};
 
@@ -20,18 +22,18 @@ pub enum Excess {
 
 /// `data` holds the tile of each of the comparison's operands.
 #[inline(always)]
-pub fn of_tile<S: Simd>(simd: S, comparison: &Comparison, quantization: &Quantization, data: &[&[u8]]) -> Difference {
-    let (dtypes, tolerance) = ((comparison.expected.dtype, Dtype::F32), comparison.tolerance);
-    let tile = Tile { dtypes, expected: data[0], actual: data[1], slack: None, tolerance };
+pub fn of_tile<S: Simd>(simd: S, tile: Tile, quantization: &Quantization, data: &[&[u8]]) -> Difference {
     match quantization {
         Quantization::Blocks { kind, is_weighted } => {
             let (length, error_bound) = (kind.elements() as usize, ErrorBound::of(*kind, *is_weighted));
+            let mut export = [0.0; BLOCK];
             in_runs(
                 simd,
                 tile,
                 length,
                 #[inline(always)]
-                |_, [source, export], tally, refuse| {
+                |_, (source, stored), tally, refuse| {
+                    let export = narrowed(Dtype::F32, stored.as_flattened(), &mut export);
                     for (at, (source, export)) in source.chunks(length).zip(export.chunks(length)).enumerate() {
                         match error_bound {
                             Some(bound) if source.len() == length && bound.admits(simd, source, export, tally) => {}
@@ -48,9 +50,9 @@ pub fn of_tile<S: Simd>(simd: S, comparison: &Comparison, quantization: &Quantiz
                 tile,
                 RUN,
                 #[inline(always)]
-                |start, values, tally, refuse| {
-                    let scales = &scales[start..][..values[0].len()];
-                    bound.judge(simd, levels, (values, scales), &mut tally.steps, refuse);
+                |start, (source, export), tally, refuse| {
+                    let scales = &scales[start..][..source.len()];
+                    bound.judge(simd, levels, (source, [export, scales]), &mut tally.steps, refuse);
                 },
             )
         }
@@ -58,15 +60,15 @@ pub fn of_tile<S: Simd>(simd: S, comparison: &Comparison, quantization: &Quantiz
     }
 }
 
-/// Whether [`exact_figures`] applies.
+/// Whether [`figures::of`] applies.
 fn is_plain(tile: &Tile) -> bool {
     decode::fits_f32(tile.dtypes.0) && tile.tolerance.absolute + tile.tolerance.relative == 0.0
 }
 
 /// The tile's two sides in shares of [`BLOCK`] elements, each with the number of elements before it.
-fn shares<'a>(tile: &Tile<'a>) -> impl Iterator<Item = (usize, (&'a [u8], &'a [u8]))> + use<'a> {
-    let (from, to) = tile.dtypes;
-    (0..).step_by(BLOCK).zip(tile.expected.chunks(BLOCK * from.width()).zip(tile.actual.chunks(BLOCK * to.width())))
+fn shares<'a>(tile: &Tile<'a>) -> impl Iterator<Item = (usize, (&'a [u8], &'a Stored))> + use<'a> {
+    let sides = tile.expected.chunks(BLOCK * tile.dtypes.0.width()).zip(tile.actual.as_chunks().0.chunks(BLOCK));
+    (0..).step_by(BLOCK).zip(sides)
 }
 
 /// `judge` is given each share, and refuses those of its runs of `length` that exceed the error bound. In these, each
@@ -76,100 +78,76 @@ fn in_runs<S: Simd>(
     simd: S,
     tile: Tile,
     length: usize,
-    judge: impl Fn(usize, [&[f32]; 2], &mut Tally, &mut dyn FnMut(usize)),
+    mut judge: impl FnMut(usize, (&[f32], &Stored), &mut Tally, &mut dyn FnMut(usize)),
 ) -> Difference {
-    let (from, to) = tile.dtypes;
+    let from = tile.dtypes.0;
     let one_by_one = |start, count| {
         let mut found = Difference::default();
         tile.add_one_by_one(start, count, &mut found);
         Difference { unexplained: Marks::default(), ..found }
     };
-    let (mut total, mut source, mut export) = (Difference::default(), [0.0; BLOCK], [0.0; BLOCK]);
-    for (start, (expected, actual)) in shares(&tile) {
-        let (source, export) = (narrowed(from, expected, &mut source), narrowed(to, actual, &mut export));
-        let figures = if is_plain(&tile) { exact_figures(simd, start, source, export) } else { None };
-        let figures = figures.unwrap_or_else(|| one_by_one(start, source.len()));
-        total.merge(&figures);
+    let (mut total, mut source) = (Difference::default(), [0.0; BLOCK]);
+    for (start, (expected, export)) in shares(&tile) {
+        let (source, known) = (narrowed(from, expected, &mut source), tile.known_relative.max(total.max_relative));
+        let found = if is_plain(&tile) { figures::of(simd, start, (source, export), known, |_, _| {}) } else { None };
+        let found = found.unwrap_or_else(|| one_by_one(start, source.len()));
+        total.merge(&found);
         if from.component_width() != from.width() {
-            total.unexplained.merge(figures.beyond);
+            total.unexplained.merge(found.beyond);
             continue;
         }
         let mut refuse = |at| total.unexplained.merge(one_by_one(start + at, length.min(source.len() - at)).beyond);
-        judge(start, [source, export], &mut total.tally, &mut refuse);
+        judge(start, (source, export), &mut total.tally, &mut refuse);
     }
     total
 }
 
 /// Each element must be as near as rounding gets. The general kernel takes over if one is not.
 #[inline(always)]
-fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &[[u8; 4]]) -> Difference {
-    let ((from, to), precision) = (tile.dtypes, &scaling.precision);
-    let [mut source, mut export, mut slack] = [[0.0; BLOCK]; 3];
+fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &Stored) -> Difference {
+    let (from, slack, mut source) = (tile.dtypes.0, RoundingSlack::of(&scaling.precision), [0.0; BLOCK]);
     'all_near: {
         let mut total = Difference::default();
-        for (start, (expected, actual)) in shares(&tile) {
-            let (source, export) = (narrowed(from, expected, &mut source), narrowed(to, actual, &mut export));
-            rounding_slack(precision, [source, export], &scales[start..], &mut slack);
-            let errors = source.iter().zip(export).map(|(source, export)| (export - source).abs());
-            let near: u32 = errors.zip(&slack).map(|(error, &slack)| u32::from(error <= slack)).sum();
-            let is_near = is_plain(&tile) && near as usize == source.len();
-            match exact_figures(simd, start, source, export) {
-                Some(figures) if is_near => total.merge(&figures),
+        for (start, (expected, export)) in shares(&tile) {
+            let (source, known) = (narrowed(from, expected, &mut source), tile.known_relative.max(total.max_relative));
+            let mut is_near = S::mask32s::splat(simd, is_plain(&tile));
+            let found = figures::of(
+                simd,
+                start,
+                (source, export),
+                known,
+                #[inline(always)]
+                |at, [source, export]| {
+                    is_near &= (export - source)
+                        .abs()
+                        .simd_le(slack.at(simd, [source, export, load(simd, scales, start + at)]));
+                },
+            );
+            match found {
+                Some(found) if is_near.all_true() => total.merge(&found),
                 _ => break 'all_near,
             }
         }
         return total;
     }
     let mut all_slack = scratch::buffer(4 * scales.len());
-    for ((start, (expected, actual)), out) in shares(&tile).zip(all_slack.as_chunks_mut().0.chunks_mut(BLOCK)) {
-        let values = [narrowed(from, expected, &mut source), narrowed(to, actual, &mut export)];
-        rounding_slack(precision, values, &scales[start..], &mut slack);
-        out.iter_mut().zip(&slack).for_each(|(out, slack)| *out = slack.to_le_bytes());
+    let [mut export, mut own_scales, mut found] = [[0.0; BLOCK]; 3];
+    for ((start, (expected, stored)), out) in shares(&tile).zip(all_slack.as_chunks_mut().0.chunks_mut(BLOCK)) {
+        narrowed(from, expected, &mut source);
+        narrowed(Dtype::F32, stored.as_flattened(), &mut export);
+        narrowed(Dtype::F32, scales[start..][..out.len()].as_flattened(), &mut own_scales);
+        for at in (0..out.len()).step_by(S::f32s::LEN).map(|at| at..at + S::f32s::LEN) {
+            let [source, export, scales] = [&source[at.clone()], &export[at.clone()], &own_scales[at.clone()]];
+            let vectors = [
+                S::f32s::from_slice(simd, source),
+                S::f32s::from_slice(simd, export),
+                S::f32s::from_slice(simd, scales),
+            ];
+            slack.at(simd, vectors).store_slice(&mut found[at]);
+        }
+        out.iter_mut().zip(&found).for_each(|(out, slack)| *out = slack.to_le_bytes());
     }
     Tile { slack: Some((Dtype::F32, &all_slack)), ..tile }.measure(simd, false)
-}
-
-/// The statistics of a comparison without tolerance, in f32, which has twice the lanes of the kernel's f64. It sums
-/// errors, not products, so that little precision is lost. `None` if a sum is not finite.
-#[inline(always)]
-fn exact_figures<S: Simd>(simd: S, start: usize, source: &[f32], export: &[f32]) -> Option<Difference> {
-    let [mut total, mut squared, mut signed, mut absolute, mut squared_error, mut along, mut largest, mut relative] =
-        [S::f32s::splat(simd, 0.0); 8];
-    // A true lane of a mask is −1.
-    let mut differing = S::i32s::splat(simd, 0);
-    if !source.len().is_multiple_of(S::f32s::LEN) {
-        return None;
-    }
-    for (expected, actual) in source.chunks_exact(S::f32s::LEN).zip(export.chunks_exact(S::f32s::LEN)) {
-        let expected = S::f32s::from_slice(simd, expected);
-        let error = S::f32s::from_slice(simd, actual) - expected;
-        let (distance, share) = (error.abs(), (error / expected).abs());
-        (total, signed, absolute) = (total + expected, signed + error, absolute + distance);
-        squared = expected.mul_add(expected, squared);
-        squared_error = error.mul_add(error, squared_error);
-        along = error.mul_add(expected, along);
-        (largest, relative) = (largest.max(distance), share.simd_gt(relative).select(share, relative));
-        differing -= distance.simd_gt(0.0).to_vector();
-    }
-    let sum = |lanes: S::f32s| f64::from(lanes.reduce_sum());
-    let (expected_squared, along) = (sum(squared), sum(along));
-    let sums = Sums {
-        expected: sum(total),
-        expected_squared,
-        actual_squared: expected_squared + 2.0 * along + sum(squared_error),
-        product: expected_squared + along,
-        error: sum(signed),
-        absolute_error: sum(absolute),
-    };
-    let beyond = marks(differing.reduce_sum().into(), start, (0..source.len()).filter(|&at| source[at] != export[at]));
-    sums.actual_squared.is_finite().then_some(Difference {
-        values_differ: beyond.count > 0,
-        beyond,
-        max_absolute: largest.reduce_max().into(),
-        max_relative: relative.reduce_max().into(),
-        sums,
-        ..Difference::default()
-    })
 }
 
 /// How `actual` fails the bounds that hold for a whole tensor, if it does.

@@ -92,7 +92,7 @@ impl Job for Watch<'_> {
         // clearly pass.
         if total.calls_for_figures()
             && self.tiling.index_of(tile) < self.watched
-            && self.pass.comparison.of_tile(data, true).calls_for_figures()
+            && self.pass.comparison.of_tile(data, true, f64::INFINITY).calls_for_figures()
         {
             self.has_given_up.store(true, Relaxed);
         }

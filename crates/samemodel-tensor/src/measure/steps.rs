@@ -1,37 +1,34 @@
 //! Bounds the error of a tensor with scales in steps, the distances between its neighbouring codes.
 
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 use serde::Deserialize;
 
-use super::difference::Tolerance;
-use crate::model::{Dtype, Levels, Precision, Region, Scaling, decode};
+use super::figures::{Stored, load};
+use crate::model::{Levels, Precision};
 
-/// A correct scale puts a group's largest magnitude near the largest code. A scale up to this many times coarser is
-/// allowed: 2 for a range of one bit less, times 2 for a scale rounded up to a power of two.
-const COARSER: f32 = 4.0;
-/// PyTorch gives no group a scale below half of this, however small its values are.
-const FINE_ENOUGH: f64 = 2.0 * f32::EPSILON as f64;
 /// The roundings of a quantiser's arithmetic: of the scale, of the quotient and of the product.
 const ROUNDINGS: f32 = 3.0;
 /// The values that are judged together after calibration.
 pub const RUN: usize = 32;
 /// AWQ clips a group's range by up to this share.
 const CLIPPED: f32 = 0.5;
+const LEAST_STEP: f32 = 1e-30;
+/// Of the widest vector of f32.
+const MOST_LANES: usize = 16;
 
 /// The step around a magnitude, at a scale.
 #[derive(Clone, Copy)]
-struct Step {
+pub struct Step {
     levels: Levels,
-    finest: f32,
+    pub finest: f32,
     slope: f32,
 }
 
 impl Step {
-    fn of(levels: Levels) -> Self {
+    pub fn of(levels: Levels) -> Self {
         let (finest, slope) = match levels {
             Levels::Integers => (1.0, 0.0),
             Levels::Floats(format) => (format.spacing(0.0) as f32, 2.0 * format.unit_roundoff() as f32),
@@ -41,40 +38,44 @@ impl Step {
     }
 
     #[inline(always)]
-    fn at(self, magnitude: f32, scale: f32) -> f32 {
-        const EXPONENT: u32 = 0xff << 23;
+    fn at<S: Simd, V: SimdFloat<S, Element = f32>>(self, simd: S, magnitude: V, scale: V) -> V {
+        let splat = |value| V::splat(simd, value);
         match self.levels {
             Levels::Integers => scale,
             Levels::Floats(_) => {
-                let binade = f32::from_bits((magnitude / scale.max(f32::MIN_POSITIVE)).to_bits() & EXPONENT);
-                scale * self.finest.max(self.slope * binade.min(f32::MAX))
+                // Infinity's bits are those of the exponent.
+                let code = magnitude / scale.max(splat(f32::MIN_POSITIVE));
+                let binade = V::from_bits(code.to_bits() & splat(f32::INFINITY).to_bits());
+                scale * (binade.min(splat(f32::MAX)) * splat(self.slope)).max(splat(self.finest))
             }
-            Levels::Table { .. } => self.finest * scale + self.slope * magnitude,
+            Levels::Table { .. } => scale * splat(self.finest) + magnitude * splat(self.slope),
         }
     }
 }
 
-/// Writes the error that rounding to the nearest code may cause in each element.
-#[inline(always)]
-pub fn rounding_slack(precision: &Precision, [source, export]: [&[f32]; 2], scales: &[[u8; 4]], slack: &mut [f32]) {
-    let (step, rounding) = (Step::of(precision.levels), ROUNDINGS * precision.roundoff);
-    let shift = if precision.is_shifted { precision.roundoff * 2f32.powi(precision.bits as i32 + 1) } else { 0.0 };
-    let (away, toward) = (0.5 + shift, if precision.clips_ends { 1.0 } else { 0.5 } + shift);
-    // A loop for each kind of levels, since one that chooses for each element is not vectorised.
-    macro_rules! fill {
-        ($levels:expr) => {{
-            let step = Step { levels: $levels, ..step };
-            for (((slack, source), export), scale) in slack.iter_mut().zip(source).zip(export).zip(scales) {
-                let (magnitude, scale) = (source.abs(), f32::from_le_bytes(*scale).abs());
-                let steps = if export.abs() < magnitude { toward } else { away };
-                *slack = steps * step.at(magnitude, scale) + rounding * magnitude;
-            }
-        }};
+/// The error that rounding to the nearest code may cause.
+#[derive(Clone, Copy)]
+pub struct RoundingSlack {
+    step: Step,
+    /// In steps, away from zero and toward it.
+    away: f32,
+    toward: f32,
+    relative: f32,
+}
+
+impl RoundingSlack {
+    pub fn of(precision: &Precision) -> Self {
+        let shift = if precision.is_shifted { precision.roundoff * 2f32.powi(precision.bits as i32 + 1) } else { 0.0 };
+        let (away, toward) = (0.5 + shift, if precision.clips_ends { 1.0 } else { 0.5 } + shift);
+        Self { step: Step::of(precision.levels), away, toward, relative: ROUNDINGS * precision.roundoff }
     }
-    match step.levels {
-        Levels::Integers => fill!(Levels::Integers),
-        Levels::Floats(format) => fill!(Levels::Floats(format)),
-        Levels::Table { finest, slope } => fill!(Levels::Table { finest, slope }),
+
+    #[inline(always)]
+    pub fn at<S: Simd>(self, simd: S, [source, export, scale]: [S::f32s; 3]) -> S::f32s {
+        let (magnitude, toward, away) =
+            (source.abs(), S::f32s::splat(simd, self.toward), S::f32s::splat(simd, self.away));
+        let steps = export.abs().simd_lt(magnitude).select(toward, away);
+        steps * self.step.at(simd, magnitude, scale.abs()) + magnitude * self.relative
     }
 }
 
@@ -126,34 +127,71 @@ impl CalibratedBound {
         &self,
         simd: S,
         levels: Levels,
-        ([source, export], scales): ([&[f32]; 2], &[[u8; 4]]),
+        (source, [export, scales]): (&[f32], [&Stored; 2]),
         sums: &mut StepSums,
         mut refuse: impl FnMut(usize),
     ) {
-        let step = Step::of(levels);
-        let runs = source.chunks(RUN).zip(export.chunks(RUN)).zip(scales.chunks(RUN));
-        for (start, ((source, export), scales)) in (0..).step_by(RUN).zip(runs) {
-            // Errors spread from large values to small ones, so the step is that of the run's peak.
-            let peak = match levels {
-                Levels::Integers => 0.0,
-                _ => source.iter().fold(0.0, |peak, value| value.abs().max(peak)),
-            };
-            let steps = padded(scales).map(|scale| step.at(peak, f32::from_le_bytes(scale).abs()));
-            match self.admit(simd, [padded(source), padded(export), steps], source.len()) {
-                Some(run) => sums.merge(&run),
-                None => refuse(start),
+        let (step, batch) = (Step::of(levels), S::f32s::LEN * RUN);
+        for first in (0..source.len()).step_by(batch) {
+            let range = first..source.len().min(first + batch);
+            if matches!(levels, Levels::Integers)
+                && range.len() == batch
+                && let Some(all) =
+                    self.admit_all(simd, &source[range.clone()], [&export[range.clone()], &scales[range.clone()]])
+            {
+                sums.merge(&all);
+                continue;
+            }
+            for run in range.clone().step_by(RUN).map(|start| start..range.end.min(start + RUN)) {
+                let stored = |values: &Stored| padded(&values[run.clone()]).map(f32::from_le_bytes);
+                match self.admit(simd, step, [padded(&source[run.clone()]), stored(export), stored(scales)], run.len())
+                {
+                    Some(run) => sums.merge(&run),
+                    None => refuse(run.start),
+                }
             }
         }
     }
 
-    /// A NaN or an infinity makes the sum of squares fail.
+    /// Admits a run of integer codes for each lane, if no single error is as large as a run's mean may be. That is the
+    /// usual case, and it needs few sums across lanes.
     #[inline(always)]
-    fn admit<S: Simd>(&self, simd: S, run: [[f32; RUN]; 3], count: usize) -> Option<StepSums> {
+    fn admit_all<S: Simd>(&self, simd: S, source: &[f32], [export, scales]: [&Stored; 2]) -> Option<StepSums> {
+        let (zero, lanes) = (S::f32s::splat(simd, 0.0), S::f32s::LEN);
+        let ([mut largest, mut squared], [mut products, mut squares]) = ([zero; 2], [[zero; MOST_LANES]; 2]);
+        for run in 0..lanes {
+            let (mut product, mut source_squared) = (zero, zero);
+            for at in (0..RUN / lanes).map(|vector| run * RUN + vector * lanes) {
+                let per_step =
+                    S::f32s::splat(simd, 1.0) / load(simd, scales, at).abs().max(S::f32s::splat(simd, LEAST_STEP));
+                let source = S::f32s::from_slice(simd, &source[at..][..lanes]);
+                let (source, error) = (source * per_step, (load(simd, export, at) - source) * per_step);
+                (largest, squared) = (largest.max(error.abs()), error.mul_add(error, squared));
+                (product, source_squared) = (error.mul_add(source, product), source.mul_add(source, source_squared));
+            }
+            (products[run], squares[run]) = (product, source_squared);
+        }
+        let (product, least) = (sum_of_each::<S>(products), S::f32s::splat(simd, f32::MIN_POSITIVE));
+        let (along, squared) = (product * (product / sum_of_each::<S>(squares).max(least)), squared.reduce_sum());
+        let holds = largest.reduce_max() <= self.largest.min(self.run_rms).min(self.run_mean) && squared.is_finite();
+        holds.then_some(StepSums {
+            elements: source.len() as u64,
+            squared: squared.into(),
+            along: along.reduce_sum().into(),
+        })
+    }
+
+    /// `run` has the source, the export and the scales. A NaN or an infinity makes the sum of squares fail.
+    #[inline(always)]
+    fn admit<S: Simd>(&self, simd: S, step: Step, run: [[f32; RUN]; 3], count: usize) -> Option<StepSums> {
+        // Errors spread from large values to small ones, so the step is that of the run's peak.
+        let peak = f32x8::splat(simd, run[0].iter().fold(0.0, |peak, value| value.abs().max(peak)));
         let zero = f32x8::splat(simd, 0.0);
         let [mut largest, mut sum, mut kept_squared, mut squared, mut product, mut source_squared] = [zero; 6];
         for vector in 0..RUN / 8 {
             let load = |at: usize| f32x8::load_array_ref(simd, &run[at].as_chunks().0[vector]);
-            let per_step = f32x8::splat(simd, 1.0) / load(2).max(f32x8::splat(simd, 1e-30));
+            let per_step =
+                f32x8::splat(simd, 1.0) / step.at(simd, peak, load(2).abs()).max(f32x8::splat(simd, LEAST_STEP));
             let (source, error) = (load(0) * per_step, (load(1) - load(0)) * per_step);
             // Clipping is no fault of one value or one run, but counts towards the tensor's averages.
             let is_clipped = (error * source).simd_lt(0.0) & error.abs().simd_le(source.abs() * CLIPPED);
@@ -180,63 +218,44 @@ impl CalibratedBound {
     }
 }
 
+/// A lane for the sum of each of as many vectors as there are lanes.
+#[inline(always)]
+fn sum_of_each<S: Simd>(mut vectors: [S::f32s; MOST_LANES]) -> S::f32s {
+    for round in 1..=S::f32s::LEN.ilog2() {
+        for at in 0..S::f32s::LEN >> round {
+            let (even, odd) = vectors[2 * at].deinterleave(vectors[2 * at + 1]);
+            vectors[at] = even + odd;
+        }
+    }
+    vectors[0]
+}
+
 #[inline(always)]
 fn padded<T: Copy + Default>(values: &[T]) -> [T; RUN] {
     values.try_into().unwrap_or_else(|_| std::array::from_fn(|at| values.get(at).copied().unwrap_or_default()))
 }
 
-/// Checks each of a tensor's scales against the source's values. A group may span tiles, so all threads write here.
-pub struct ScaleAudit<'a> {
-    scaling: &'a Scaling,
-    flags: Vec<AtomicU8>,
-}
+#[cfg(test)]
+mod tests {
+    use fearless_simd::{Level, dispatch};
 
-/// Some value of the group is large enough to justify its scale.
-const JUSTIFIED: u8 = 1;
-/// Some value of the group is beyond the numeric tolerance.
-const INEXACT: u8 = 2;
+    use super::*;
 
-impl<'a> ScaleAudit<'a> {
-    pub fn new(scaling: &'a Scaling) -> Self {
-        Self { scaling, flags: (0..scaling.groups.count()).map(|_| AtomicU8::new(0)).collect() }
-    }
-
-    pub fn visit(&self, tile: &Region, from: Dtype, data: &[&[u8]], tolerance: Tolerance) {
-        let Precision { bits, levels, granted_scale, .. } = self.scaling.precision;
-        // Wider integers, and floats in their finest steps, are checked against the precision of eight bits.
-        let largest_code = ((1u32 << (bits.min(8) - 1)) - 1) as f32;
-        let least_peak = (largest_code / COARSER).max(1.0) * Step::of(levels).finest;
-        let granted_scale = granted_scale.max(FINE_ENOUGH);
-        let f32_at = |bytes: &[u8], at: usize| f32::from_le_bytes(bytes.as_chunks().0[at]);
-        let source_at = |at: usize| match from {
-            Dtype::Bf16 => decode::bf16_to_f32(data[0].as_chunks().0[at]).into(),
-            Dtype::F16 => decode::f16_to_f32(data[0].as_chunks().0[at]).into(),
-            Dtype::F32 => f32_at(data[0], at).into(),
-            _ => from.number(&data[0][at * from.width()..][..from.width()]).parts().0,
-        };
-        self.scaling.groups.for_each_run(tile, |run, group| {
-            let known = self.flags[group].load(Relaxed);
-            let mut flags = known;
-            for at in run {
-                if flags & JUSTIFIED != 0 {
-                    break;
-                }
-                let (source, scale): (f64, _) = (source_at(at), f32_at(data[2], at).abs());
-                let error = (f64::from(f32_at(data[1], at)) - source).abs();
-                let is_justified = source.abs() >= f64::from(least_peak * scale) || f64::from(scale) <= granted_scale;
-                flags |= if is_justified { JUSTIFIED } else { 0 };
-                flags |= if error <= tolerance.absolute + tolerance.relative * source.abs() { 0 } else { INEXACT };
+    #[test]
+    fn runs_that_are_admitted_together_have_the_sums_of_single_runs() {
+        let source: Vec<f32> = (0..1024).map(|at| (at as f32 * 0.37).sin()).collect();
+        let export: Vec<_> = source.iter().map(|value| ((value * 6.5).round() / 7.0).to_le_bytes()).collect();
+        let scales = [(1f32 / 7.0).to_le_bytes(); 1024];
+        let [together, single] = [1024, RUN].map(|length| {
+            let mut sums = StepSums::default();
+            for at in (0..1024).step_by(length).map(|start| start..start + length) {
+                let values = (&source[at.clone()], [&export[at.clone()], &scales[at]]);
+                dispatch!(Level::new(), simd => CALIBRATED.judge(simd, Levels::Integers, values, &mut sums, |_| panic!()));
             }
-            // Nothing can undo a justification, so it needs no locked update.
-            if flags & JUSTIFIED != 0 {
-                self.flags[group].store(JUSTIFIED, Relaxed);
-            } else if flags != known {
-                self.flags[group].fetch_or(flags, Relaxed);
-            }
+            sums
         });
-    }
-
-    pub fn coarse_scales(&self) -> u64 {
-        self.flags.iter().filter(|flags| flags.load(Relaxed) == INEXACT).count() as u64
+        assert_eq!([together.elements, single.elements], [1024; 2]);
+        assert!((together.squared / single.squared - 1.0).abs() < 1e-5, "{together:?} {single:?}");
+        assert!((together.along / single.along - 1.0).abs() < 1e-5, "{together:?} {single:?}");
     }
 }

@@ -51,19 +51,28 @@ fn byte_len(job: &impl Job) -> u64 {
     job.share().map_or(whole, |share| whole / share.of * (share.end - share.start))
 }
 
+/// Maps on all cores if there are many items. With 100,000 tensors, a pass over their headers mostly waits for memory.
+pub fn in_order<I, T: Send>(items: I, map: impl Fn(I::Item) -> T + Send + Sync) -> Vec<T>
+where
+    I: IntoParallelIterator<Iter: IndexedParallelIterator>,
+{
+    items.into_par_iter().with_min_len(2048).map(map).collect()
+}
+
 pub fn run<J: Job>(jobs: &[J], progress: &Progress) -> Result<Vec<J::Total>> {
-    progress.add_work(jobs.iter().map(byte_len).fold(0, u64::saturating_add));
-    let mut totals: Vec<J::Total> = jobs.iter().map(|_| J::Total::default()).collect();
-    let is_remote = jobs.iter().any(|job| job.operands().iter().any(|tensor| tensor.is_remote()));
+    let surveyed = in_order(jobs, |job| (byte_len(job), job.operands().iter().any(|tensor| tensor.is_remote())));
+    progress.add_work(surveyed.iter().map(|(bytes, _)| *bytes).fold(0, u64::saturating_add));
+    let is_remote = surveyed.iter().any(|(_, is_remote)| *is_remote);
+    let mut totals = jobs.iter().map(|_| J::Total::default()).collect::<Vec<_>>();
     let mut batches = Vec::new();
     let (mut jobs, mut slots) = (jobs, &mut totals[..]);
     while !jobs.is_empty() {
         let mut bytes = 0;
-        let fits = |job: &&J| {
-            bytes += byte_len(*job) + JOB_OVERHEAD_BYTES;
+        let fits = |(own, _): &&(u64, _)| {
+            bytes += own + JOB_OVERHEAD_BYTES;
             bytes <= TASK_BYTES
         };
-        let count = jobs.iter().take_while(fits).count().max(1);
+        let count = surveyed[surveyed.len() - jobs.len()..].iter().take_while(fits).count().max(1);
         batches.extend(jobs.split_off(..count).zip(slots.split_off_mut(..count)));
     }
     let run_all = |(jobs, slots)| run_batch(jobs, slots, is_remote, progress);
@@ -151,17 +160,20 @@ impl<'a, J: Job> Sweep<'a, J> {
         Ok(total)
     }
 
-    /// An operand that is not row-major is read a whole tile at a time. The others are read in bands that fit the
-    /// cache.
+    /// An operand that is not row-major is read a whole tile at a time: as its stored parts, if those are smaller. The
+    /// others are read in bands that fit the cache.
     fn visit(&self, tile: &Region, total: &mut J::Total) -> Result<()> {
-        let read_whole =
-            |(tensor, &is_across): (&&Tensor, _)| bool::then(is_across, || tensor.read_buffer(tile)).transpose();
-        let whole: SmallVec<[_; 3]> =
-            self.operands.iter().zip(self.tiling.across()).map(read_whole).collect::<Result<_>>()?;
+        let (mut held, mut whole): (SmallVec<[_; 3]>, SmallVec<[_; 3]>) = Default::default();
+        let is_crossing = self.tiling.across().contains(&true);
+        for (tensor, &is_across) in self.operands.iter().zip(self.tiling.across()) {
+            let has_parts = is_crossing && tensor.held_bits().is_some();
+            held.push(has_parts.then(|| tensor.held(tile)).transpose()?);
+            whole.push((is_across && !has_parts).then(|| tensor.read_buffer(tile)).transpose()?);
+        }
         for (band, start) in self.tiling.bands(tile) {
             let mut streamed: SmallVec<[_; 3]> = SmallVec::new();
-            for (tensor, _) in self.operands.iter().zip(&whole).filter(|(_, whole)| whole.is_none()) {
-                streamed.push(tensor.read_buffer(&band)?);
+            for (at, tensor) in self.operands.iter().enumerate().filter(|(at, _)| whole[*at].is_none()) {
+                streamed.push(held[at].as_ref().unwrap_or(tensor).read_buffer(&band)?);
             }
             let mut streamed = streamed.iter().map(|buffer| &**buffer);
             let data = self.operands.iter().zip(&whole).filter_map(|(tensor, whole)| {

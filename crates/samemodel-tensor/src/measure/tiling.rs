@@ -12,6 +12,8 @@ use crate::model::{Dims, Region, Tensor, unravel};
 pub(super) const STREAMING_BYTES: u64 = 128 << 10;
 /// Large enough that both sides of a transposition are read in runs of kilobytes.
 const CROSSING_BYTES: u64 = 8 << 20;
+/// What an element counts for at least, so that a tile of packed codes is not much more than one task.
+const LEAST_BITS: u64 = 8;
 /// Smaller than for local tensors, since more threads work on remote ones.
 const REMOTE_CROSSING_BYTES: u64 = 4 << 20;
 /// A disk that is read in shorter runs is slower than a network.
@@ -44,7 +46,7 @@ impl Tiling {
             let long_axes =
                 |tensor: &&Tensor| tensor.axes_by_cost().into_iter().filter(|&axis| shape[axis] > 1).collect();
             let orders: Orders = tensors.iter().map(long_axes).collect();
-            across = orders.iter().map(|order| !order.iter().rev().is_sorted()).collect();
+            across = orders.iter().map(|order| is_across(order)).collect();
             match across.contains(&true) {
                 true => crossing(tensors, &orders, width),
                 false => (grow(&shape, &orders, STREAMING_BYTES / width), false),
@@ -114,6 +116,10 @@ impl Tiling {
     }
 }
 
+fn is_across(order: &[usize]) -> bool {
+    !order.iter().rev().is_sorted()
+}
+
 /// The tile, and whether it needs a download, when some tensor is not row-major.
 fn crossing(tensors: &[&Tensor], all: &Orders, width: u64) -> (Dims, bool) {
     let shape = tensors[0].shape();
@@ -124,7 +130,11 @@ fn crossing(tensors: &[&Tensor], all: &Orders, width: u64) -> (Dims, bool) {
         order.first().is_none_or(|&axis| along_remote[axis] >= shape[axis].min(LEAST_RUN_BYTES / width))
     };
     if remote.is_empty() {
-        (grow(shape, all, CROSSING_BYTES / width), false)
+        let bits = |(order, it): (&SmallVec<_>, &&Tensor)| {
+            it.held_bits().map(|bits| bits.max(LEAST_BITS)).or(is_across(order).then_some(8 * width))
+        };
+        let bits = all.iter().zip(tensors).filter_map(bits).max().unwrap_or(8 * width);
+        (grow(shape, all, 8 * CROSSING_BYTES / bits), false)
     } else if remote.iter().all_equal() && all.iter().all(has_long_runs) {
         (along_remote, false)
     } else if tensors.iter().map(|tensor| tensor.byte_len()).sum::<u64>() <= TASK_BYTES / 2 {

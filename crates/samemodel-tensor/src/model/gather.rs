@@ -1,7 +1,7 @@
 //! Copies a region of elements between two strided layouts in memory.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, u8x16, u16x8, u32x4};
+use fearless_simd::{Level, dispatch};
 use smallvec::SmallVec;
 
 /// One axis of a copy. Strides count elements.
@@ -52,7 +52,6 @@ fn copy_elements<const W: usize>(source: &[[u8; W]], target: &mut [[u8; W]], axe
 }
 
 const LINE: usize = 64;
-const VECTOR: usize = 16;
 
 /// Works in squares one cache line wide, through a small staging area: with the power-of-two strides
 /// of real matrices, lines that were touched twice would already have been evicted.
@@ -87,12 +86,12 @@ fn transpose<S: Simd, const W: usize>(simd: S, source: &[[u8; W]], target: &mut 
 /// Interleaving the two halves of N vectors of N lanes, log2(N) times over, transposes them.
 #[inline(always)]
 fn transpose_square<S: Simd, const W: usize>(simd: S, from: &[[u8; LINE]; LINE], to: &mut [[u8; LINE]; LINE]) {
-    let lanes = VECTOR / W;
-    for down in 0..LINE / VECTOR {
-        for across in 0..LINE / VECTOR {
-            let mut vectors = [u8x16::splat(simd, 0); VECTOR];
+    let (vector, lanes) = (S::u8s::LEN, S::u8s::LEN / W);
+    for down in 0..LINE / vector {
+        for across in 0..LINE / vector {
+            let mut vectors = [S::u8s::splat(simd, 0); LINE];
             for lane in 0..lanes {
-                vectors[lane] = u8x16::from_slice(simd, &from[down * lanes + lane][across * VECTOR..][..VECTOR]);
+                vectors[lane] = S::u8s::from_slice(simd, &from[down * lanes + lane][across * vector..][..vector]);
             }
             for _ in 0..lanes.ilog2() {
                 let before = vectors;
@@ -102,22 +101,22 @@ fn transpose_square<S: Simd, const W: usize>(simd: S, from: &[[u8; LINE]; LINE],
                 }
             }
             for lane in 0..lanes {
-                vectors[lane].store_slice(&mut to[across * lanes + lane][down * VECTOR..][..VECTOR]);
+                vectors[lane].store_slice(&mut to[across * lanes + lane][down * vector..][..vector]);
             }
         }
     }
 }
 
 #[inline(always)]
-fn interleave<S: Simd, const W: usize>(a: u8x16<S>, b: u8x16<S>) -> (u8x16<S>, u8x16<S>) {
+fn interleave<S: Simd, const W: usize>(a: S::u8s, b: S::u8s) -> (S::u8s, S::u8s) {
     match W {
         1 => a.interleave(b),
         2 => {
-            let (low, high) = a.bitcast::<u16x8<S>>().interleave(b.bitcast::<u16x8<S>>());
+            let (low, high) = a.bitcast::<S::u16s>().interleave(b.bitcast::<S::u16s>());
             (low.bitcast(), high.bitcast())
         }
         _ => {
-            let (low, high) = a.bitcast::<u32x4<S>>().interleave(b.bitcast::<u32x4<S>>());
+            let (low, high) = a.bitcast::<S::u32s>().interleave(b.bitcast::<S::u32s>());
             (low.bitcast(), high.bitcast())
         }
     }

@@ -117,6 +117,14 @@ impl Compute for Packed {
         Some(self.words.axes_by_cost())
     }
 
+    fn held_bits(&self) -> Option<u64> {
+        Some(self.bits)
+    }
+
+    fn held(&self, region: &Region) -> Result<Option<Box<dyn Compute>>> {
+        Ok(Some(Box::new(Self { words: self.words.held(&self.covering(region).0)?, ..*self })))
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let (covering, skipped) = self.covering(region);
         let words = self.words.read_buffer(&covering)?;

@@ -167,13 +167,54 @@ impl Row<'_> {
         match self {
             Self::Scattered(groups) => row.iter_mut().zip(groups).for_each(|(value, &at)| update(value, &terms[at])),
             Self::Runs((1, _)) => row.iter_mut().zip(terms).for_each(|(value, term)| update(value, term)),
-            Self::Runs((length, skipped)) => {
-                let (first, rest) = row.split_at_mut((length - skipped).min(row.len()));
-                for (run, term) in std::iter::once(first).chain(rest.chunks_mut(length)).zip(terms) {
+            Self::Runs(runs) => {
+                for (run, term) in cut(row, runs).zip(terms) {
                     // Cut into fixed chunks, this loop is compiled to gathers and scatters.
                     run.iter_mut().for_each(|value| update(value, term));
                 }
             }
+        }
+    }
+}
+
+/// The runs of a row, as in [`Row::Runs`].
+#[inline(always)]
+fn cut<T>(mut row: &mut [T], (length, mut skipped): (usize, usize)) -> impl Iterator<Item = &mut [T]> {
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            row.split_off_mut(..(length - std::mem::take(&mut skipped)).min(row.len())).filter(|run| !run.is_empty())
+        },
+    )
+}
+
+/// The f32 of each group.
+struct Terms<'a> {
+    zeros: Option<&'a [u8]>,
+    scales: &'a [u8],
+    offsets: Option<&'a [u8]>,
+}
+
+impl Terms<'_> {
+    /// Fills a row that starts in `group` from codes of one byte.
+    #[inline(always)]
+    fn decode(
+        &self,
+        runs: (usize, usize),
+        mut group: usize,
+        row: &mut [[u8; 4]],
+        mut codes: &[u8],
+        widen: impl Fn(u8) -> f32,
+    ) {
+        let Self { zeros, scales, offsets } = *self;
+        for run in cut(row, runs) {
+            let term = |terms: &[u8]| f32::from_le_bytes(terms.as_chunks().0[group]);
+            // Adding −0 changes no value.
+            let (zero, scale, offset) = (zeros.map_or(0.0, term), term(scales), offsets.map_or(-0.0, term));
+            for (value, &code) in run.iter_mut().zip(codes) {
+                *value = ((widen(code) - zero) * scale + offset).to_le_bytes();
+            }
+            (group, codes) = (group + 1, &codes[run.len()..]);
         }
     }
 }
@@ -194,6 +235,26 @@ impl Compute for Affine {
         self.codes.as_ref().map(Tensor::axes_by_cost)
     }
 
+    /// Each of up to three terms is counted as an f32 for each group.
+    fn held_bits(&self) -> Option<u64> {
+        let codes = self.codes.as_ref().map_or(0, |it| it.held_bits().unwrap_or(8 * it.dtype.width() as u64));
+        let group = self.groups.size.iter().fold(1, |all: u64, &size| all.saturating_mul(size));
+        Some(codes + 96u64.div_ceil(group))
+    }
+
+    fn held(&self, region: &Region) -> Result<Option<Box<dyn Compute>>> {
+        let (covering, columns) = self.needs(region);
+        let hold = |tensor: &Option<Tensor>, region| tensor.as_ref().map(|it| it.held(region)).transpose();
+        Ok(Some(Box::new(Self {
+            codes: hold(&self.codes, region)?,
+            zeros: hold(&self.zeros, &covering)?,
+            scales: self.scales.held(&covering)?,
+            offsets: hold(&self.offsets, &covering)?,
+            groups: self.groups.clone(),
+            column_groups: columns.map(|(tensor, region)| tensor.held(&region)).transpose()?,
+        })))
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let (covering, columns) = self.needs(region);
         let columns = columns.map(|(tensor, region)| tensor.read_f64(&region)).transpose()?;
@@ -208,9 +269,29 @@ impl Compute for Affine {
         let scales = if is_wide { self.scales.read_buffer(&covering) } else { self.scales.read_f32(&covering) }?;
         let codes = self.codes.as_ref().map(|it| it.read_buffer(region).map(|bytes| (it.dtype, bytes))).transpose()?;
         let out = out.as_chunks_mut().0;
+        let terms = Terms { zeros: zeros.as_deref(), scales: &scales, offsets: offsets.as_deref() };
         dispatch!(Level::new(), _simd => {
             for (span, group) in self.groups.rows(region, &covering) {
                 let row = &mut out[span.clone()];
+                // The commonest layouts take one pass.
+                match (layout, &codes) {
+                    _ if is_wide => {}
+                    (Row::Runs(runs @ (2.., _)), Some((Dtype::U8, codes))) => {
+                        terms.decode(runs, group, row, &codes[span], f32::from);
+                        continue;
+                    }
+                    (Row::Runs(runs @ (2.., _)), Some((Dtype::I8, codes))) => {
+                        terms.decode(runs, group, row, &codes[span], |code| f32::from(code as i8));
+                        continue;
+                    }
+                    (Row::Runs(runs @ (2.., _)), None) if zeros.is_none() && offsets.is_none() => {
+                        for (run, scale) in cut(row, runs).zip(&scales.as_chunks().0[group..]) {
+                            run.fill(*scale);
+                        }
+                        continue;
+                    }
+                    _ => {}
+                }
                 match &codes {
                     Some((dtype, bytes)) => widen(*dtype, &bytes[span.start * dtype.width()..span.end * dtype.width()], row),
                     None => row.fill(1f32.to_le_bytes()),

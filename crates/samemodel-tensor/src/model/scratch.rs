@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 /// The kernel copies faster into memory that starts on a cache line.
 const ALIGNMENT: usize = 64;
+const SMALL_BYTES: usize = 256 << 10;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -20,9 +21,12 @@ pub struct Buffer {
 
 /// A buffer of `len` bytes with arbitrary content.
 pub fn buffer(len: usize) -> Buffer {
-    // Take the closest fit, or else replace the largest, so that small requests do not hold large buffers.
+    // Take the closest fit, or else replace the largest. A small request leaves a large buffer for the next large one.
     let misfit = |memory: &Vec<u8>| (memory.len() < len + ALIGNMENT, memory.len().abs_diff(len + ALIGNMENT));
-    let take = |spare: &mut Vec<Vec<u8>>| Some(spare.swap_remove(spare.iter().map(misfit).position_min()?));
+    let take = |spare: &mut Vec<Vec<u8>>| {
+        let at = spare.iter().map(misfit).position_min()?;
+        (spare[at].len() <= SMALL_BYTES.max(4 * len)).then(|| spare.swap_remove(at))
+    };
     let mut memory = SPARE.with_borrow_mut(take).unwrap_or_default();
     if memory.len() < len + ALIGNMENT {
         memory = vec![0; len + ALIGNMENT];

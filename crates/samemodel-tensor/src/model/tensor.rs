@@ -2,6 +2,7 @@
 
 mod arrange;
 mod byte_ranges;
+mod held;
 mod pieces;
 
 use std::sync::Arc;
@@ -26,6 +27,16 @@ pub trait Compute: Send + Sync {
     /// As [`Tensor::axes_by_cost`], where that may not be row-major.
     fn axes_by_cost(&self) -> Option<SmallVec<[usize; 4]>> {
         self.stand_in().map(|it| it.likely_axes.into())
+    }
+
+    /// The stored bits for each element, if [`Compute::held`] gives a tensor.
+    fn held_bits(&self) -> Option<u64> {
+        None
+    }
+
+    /// As [`Tensor::held`], with the stored tensors that `read` needs in memory. They are smaller than the elements.
+    fn held(&self, _region: &Region) -> Result<Option<Box<dyn Compute>>> {
+        Ok(None)
     }
 
     /// Whether it represents one view of a storage, so that the names that share it are tied.

@@ -5,17 +5,22 @@ use std::borrow::Cow;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Texts {
     bytes: Vec<u8>,
-    ends: Vec<usize>,
+    /// Every reader's limit on bytes is far below the largest of these.
+    ends: Vec<u32>,
 }
 
 impl Texts {
+    pub fn with_capacity(count: usize) -> Self {
+        Self { bytes: Vec::new(), ends: Vec::with_capacity(count) }
+    }
+
     /// Lengthens the text that `end` will complete.
     pub fn write(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
 
     pub fn end(&mut self) {
-        self.ends.push(self.bytes.len());
+        self.ends.push(self.bytes.len().try_into().unwrap_or(u32::MAX));
     }
 
     pub fn len(&self) -> usize {
@@ -27,8 +32,8 @@ impl Texts {
     }
 
     pub fn bytes(&self, at: usize) -> Option<&[u8]> {
-        let end = *self.ends.get(at)?;
-        Some(&self.bytes[at.checked_sub(1).map_or(0, |previous| self.ends[previous])..end])
+        let end = *self.ends.get(at)? as usize;
+        Some(&self.bytes[at.checked_sub(1).map_or(0, |previous| self.ends[previous] as usize)..end])
     }
 
     /// Some vocabularies hold tokens that are parts of a character. Those are escaped.
