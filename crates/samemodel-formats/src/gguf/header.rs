@@ -136,7 +136,7 @@ impl Reader<'_> {
         limits::METADATA_VALUES.check(self.file, self.values)?;
         Ok(Datum::List(match scalar_dtype(kind) {
             None if kind == STRING => {
-                let mut texts = Texts::default();
+                let mut texts = Texts::with_capacity(count as usize);
                 for _ in 0..count {
                     texts.write(self.bytes()?);
                     texts.end();

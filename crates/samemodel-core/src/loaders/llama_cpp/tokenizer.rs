@@ -1,8 +1,8 @@
 //! Derives the expected GGUF metadata from a Hugging Face tokenizer.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
 use samemodel_base::fault::Result;
 use samemodel_formats::sentencepiece::{self, Piece};
 use serde_json::Value;
@@ -71,7 +71,12 @@ impl<'a> Tokenizer<'a> {
     fn id_of(&self, text: &str) -> Option<u64> {
         let listed = || self.stored.vocabulary.0.first()?.1.get(text);
         let piece = || self.pieces.iter().position(|piece| piece.text == text).map(|id| id as u64);
-        self.stored.added_token(text).map(|token| &token["id"]).or_else(listed).and_then(Value::as_u64).or_else(piece)
+        self.stored
+            .added_token(text)
+            .map(|token| token["id"].clone())
+            .or_else(listed)
+            .and_then(|id| id.as_u64())
+            .or_else(piece)
     }
 
     pub fn vocabulary(&self) -> Vocabulary<'_> {
@@ -151,15 +156,21 @@ impl<'a> Tokenizer<'a> {
             };
             (types, score.or_else(|| self.stored.scores.get(id as usize).map(|(_, score)| *score as f32)))
         };
-        let texts: Vec<(u64, &str)> = match self.stored.vocabulary.0.first() {
-            Some((_, ids)) => ids.iter().filter_map(|(text, id)| Some((id.as_u64()?, text.as_str()))).collect(),
-            None => (0..).zip(self.pieces.iter().map(|piece| piece.text.as_str())).collect(),
-        };
-        let entries = texts.into_iter().map(|(id, text)| {
+        let entry = |id, text| {
             let (types, score) = token(id, text);
-            (id, Token { text: text.into(), types, score, is_spare: false })
-        });
-        entries.sorted_unstable_by_key(|(id, _)| *id).collect()
+            (id, Token { text: Cow::Borrowed(text), types, score, is_spare: false })
+        };
+        let listed = self.stored.vocabulary.0.first().map(|(_, ids)| ids.iter());
+        // With room for the added tokens, so that the list is not copied.
+        let room =
+            listed.as_ref().map_or(self.pieces.len(), ExactSizeIterator::len) + self.stored.added_texts().count();
+        let mut tokens = Vec::with_capacity(room);
+        match listed {
+            Some(ids) => tokens.extend(ids.filter_map(|(text, id)| Some(entry(id.as_u64()?, text)))),
+            None => tokens.extend((0..).zip(&self.pieces).map(|(id, piece)| entry(id, &piece.text))),
+        }
+        tokens.sort_unstable_by_key(|(id, _)| *id);
+        tokens
     }
 
     pub fn facts(&self) -> Facts {

@@ -6,7 +6,7 @@ fn typed(model_type: &str, mut config: Value) -> Sample {
 }
 
 #[test]
-fn a_change_is_caught_across_versions() {
+fn slow_a_change_is_caught_across_versions() {
     for (family, file, pointer, value, says) in [
         ("llama", "config.json", "/rope_parameters/rope_theta", Some(json!(1e4)), "rope_theta"),
         ("llama", "config.json", "/rope_parameters/rope_theta", None, "rope_theta"),

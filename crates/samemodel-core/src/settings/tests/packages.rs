@@ -3,7 +3,7 @@ use samemodel_base::fault::Code;
 use super::*;
 
 #[test]
-fn saving_again_with_a_newer_transformers_changes_nothing() {
+fn slow_saving_again_with_a_newer_transformers_changes_nothing() {
     for family in ["bert", "llama", "clip"] {
         assert_alike(&Sample::fixture(&format!("old/{family}")), &Sample::fixture(&format!("new/{family}")));
     }

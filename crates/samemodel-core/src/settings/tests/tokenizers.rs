@@ -4,7 +4,7 @@ const WHOLE: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
 
 #[test]
-fn a_change_is_caught_across_versions() {
+fn slow_a_change_is_caught_across_versions() {
     for (family, file, pointer, value, says) in [
         ("llama", WHOLE, "/model/vocab/a", json!(1), "token ids"),
         ("llama", WHOLE, "/model/merges/1", json!(["b", "c"]), "merge 2"),

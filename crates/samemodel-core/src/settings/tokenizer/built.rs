@@ -49,7 +49,7 @@ fn charsmap(stored: &Stored) -> Option<String> {
 }
 
 fn id_of(stored: &Stored, token: &str) -> Option<Value> {
-    stored.vocabulary.0.first()?.1.get(token).or_else(|| stored.added_token(token)?.get("id")).cloned()
+    stored.id_in(&stored.vocabulary.0.first()?.1, token)
 }
 
 /// Replaces the table's placeholders, in keys too.

@@ -1,7 +1,8 @@
 //! Compares tokenizers, stored as tokenizer.json or in the older files that it replaced.
 
 mod built;
-mod merges;
+mod bulk;
+mod ids;
 mod options;
 mod pieces;
 mod pipeline;

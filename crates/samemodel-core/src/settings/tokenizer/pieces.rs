@@ -74,10 +74,10 @@ pub fn stand_in(comparison: &mut Comparison, packages: [&Package; 2], stored: &m
         }
         return Ok(false);
     };
-    let id_of = |piece: &Piece| ids.get(&piece.text).or_else(|| stored[1 - side].added_token(&piece.text)?.get("id"));
+    let id_of = |piece: &Piece| stored[1 - side].id_in(ids, &piece.text);
     let mut changes = Changes::default();
     for (id, piece) in model.pieces.iter().enumerate() {
-        let (mut found, added) = ([Some(&id.into()), id_of(piece)].map(Option::<&Value>::cloned), &stored[1 - side]);
+        let (mut found, added) = ([Some(id.into()), id_of(piece)], &stored[1 - side]);
         // An added token may take the place of an unused piece.
         if found[0] != found[1]
             && !(found[1].is_none() && added.added.0.iter().any(|(_, all)| all.values().any(|it| it["id"] == id)))
@@ -104,10 +104,11 @@ pub fn stand_in(comparison: &mut Comparison, packages: [&Package; 2], stored: &m
     let is_known = |token: &str| {
         stored[side].added_token(token).is_some() || own.contains(token) || token.starts_with("<extra_id_")
     };
-    let beyond =
-        ids.iter().chain(stored[1 - side].added.0.iter().flat_map(|(_, all)| all).map(|(text, it)| (text, &it["id"])));
+    let beyond = ids
+        .iter()
+        .chain(stored[1 - side].added.0.iter().flat_map(|(_, all)| all).map(|(text, it)| (&**text, it["id"].clone())));
     for (token, id) in beyond.filter(|(token, id)| id.as_u64() >= Some(model.pieces.len() as u64) && !is_known(token)) {
-        changes.add(|| Value::from(&**token).to_string(), if side == 0 { [None, Some(id)] } else { [Some(id), None] });
+        changes.add(|| Value::from(token).to_string(), if side == 0 { [None, Some(&id)] } else { [Some(&id), None] });
     }
     if changes.count > 0 {
         comparison.report(Severity::Error, files, &["vocab"], &changes.describe("token ids"));

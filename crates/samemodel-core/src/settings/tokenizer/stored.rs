@@ -5,14 +5,15 @@ use samemodel_formats::json;
 use samemodel_tensor::model::Texts;
 use serde_json::{Value, json};
 
-use super::{CONFIG, SPECIAL, WHOLE, merges};
+use super::bulk::Bulk;
+use super::ids::Ids;
+use super::{CONFIG, SPECIAL, WHOLE};
 use crate::settings::document::Copies;
 use crate::settings::package::Package;
 use crate::settings::value::Fields;
 
 pub struct Stored {
-    /// Ids by token.
-    pub vocabulary: Copies<Fields>,
+    pub vocabulary: Copies<Ids>,
     /// A unigram model's scores, in the order of the ids.
     pub scores: Vec<(String, f64)>,
     /// Each as its two parts with a space between, in order of priority.
@@ -41,15 +42,14 @@ impl Stored {
             special: package.object(SPECIAL)?.unwrap_or_default(),
         };
         if let Some(file) = package.blob(WHOLE)? {
-            let text = file.read_text()?;
-            let (merges, rest) = merges::take_from(&text).unwrap_or((Texts::default(), text));
+            let Bulk { ids, merges, rest } = Bulk::of(file.read_text()?);
             let whole = package.fields_of(WHOLE, json::parse(file.name(), &rest)?)?;
             let detail = "its vocabulary, merges or added tokens are missing or not in the form that tokenizers writes";
-            stored.take_whole(whole, merges).ok_or_else(|| package.malformed(WHOLE, detail))?;
+            stored.take_whole(whole, ids, merges).ok_or_else(|| package.malformed(WHOLE, detail))?;
         }
-        stored.vocabulary.0.extend(package.object("vocab.json")?.map(|ids| ("vocab.json", ids)));
+        stored.vocabulary.0.extend(package.object("vocab.json")?.map(|ids| ("vocab.json", ids.into_iter().collect())));
         if let Some(text) = package.text("vocab.txt")? {
-            let ids = text.lines().enumerate().map(|(id, token)| (token.to_owned(), id.into()));
+            let ids = text.lines().enumerate().map(|(id, token)| (token, id.into()));
             stored.vocabulary.0.push(("vocab.txt", ids.collect()));
         }
         if let Some(text) = package.text("merges.txt")? {
@@ -74,18 +74,18 @@ impl Stored {
         Ok(stored)
     }
 
-    fn take_whole(&mut self, mut whole: Fields, merges: Texts) -> Option<()> {
+    fn take_whole(&mut self, mut whole: Fields, taken: Option<Ids>, merges: Texts) -> Option<()> {
         let model = whole.get_mut("model")?.as_object_mut()?;
         // Early versions of tokenizers omitted the type, so it is inferred from the fields.
         let marks = [("merges", "BPE"), ("unk_id", "Unigram"), ("max_input_chars_per_word", "WordPiece")];
         let kind = marks.into_iter().find(|(key, _)| model.contains_key(*key)).map_or("WordLevel", |(_, kind)| kind);
         model.entry("type").or_insert(kind.into());
         let ids = match model.shift_remove("vocab")? {
-            Value::Object(ids) => ids,
+            Value::Object(ids) => taken.filter(|_| ids.is_empty()).unwrap_or_else(|| ids.into_iter().collect()),
             Value::Array(pieces) => {
                 let piece = |piece: &Value| Some((piece[0].as_str()?.to_owned(), piece[1].as_f64()?));
                 self.scores = pieces.iter().map(piece).collect::<Option<_>>()?;
-                self.scores.iter().enumerate().map(|(id, (token, _))| (token.clone(), id.into())).collect()
+                self.scores.iter().enumerate().map(|(id, (token, _))| (token, id.into())).collect()
             }
             _ => return None,
         };
@@ -101,6 +101,11 @@ impl Stored {
 
     pub fn added_token(&self, text: &str) -> Option<&Value> {
         self.added.0.iter().find_map(|(_, tokens)| tokens.get(text))
+    }
+
+    /// By `ids`, or else as an added token.
+    pub fn id_in(&self, ids: &Ids, token: &str) -> Option<Value> {
+        ids.get(token).or_else(|| self.added_token(token)?.get("id").cloned())
     }
 
     pub fn added_texts(&self) -> impl Iterator<Item = &String> {

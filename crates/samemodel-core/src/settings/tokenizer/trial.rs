@@ -47,7 +47,7 @@ fn build(stored: &[Stored; 2], side: usize, stages: &Fields) -> Result<Tokenizer
     let fields = model.as_object_mut().ok_or("it has no model")?;
     let vocabulary = match fields.get("type").is_some_and(|kind| kind == "Unigram") {
         true => json!(own.scores),
-        false => json!(own.vocabulary.0.first().map(|(_, ids)| ids)),
+        false => own.vocabulary.0.first().map_or(Value::Null, |(_, ids)| ids.iter().collect()),
     };
     fields.extend([
         ("vocab".to_owned(), vocabulary),

@@ -6,6 +6,7 @@ use samemodel_tensor::model::Texts;
 use serde_json::Value;
 
 use super::WHOLE;
+use super::ids::Ids;
 use super::stored::Stored;
 use crate::report::Severity;
 use crate::settings::comparison::{Comparison, SIDES};
@@ -101,13 +102,13 @@ fn first(
     }
 }
 
-fn changed_ids(stored: &[Stored; 2], ids: [&Fields; 2]) -> Changes {
+fn changed_ids(stored: &[Stored; 2], ids: [&Ids; 2]) -> Changes {
     let mut changes = Changes::default();
-    let tokens = ids.into_iter().flat_map(Fields::keys).chain(stored.iter().flat_map(Stored::added_texts));
-    for token in tokens.unique() {
-        let found = [0, 1].map(|side| ids[side].get(token).or_else(|| stored[side].added_token(token)?.get("id")));
-        if !matches!(found, [Some(source), Some(export)] if value::same(source, export)) {
-            changes.add(|| quoted(token), found);
+    let listed = ids.into_iter().filter(|_| ids[0] != ids[1]).flat_map(Ids::iter).map(|(token, _)| token);
+    for token in listed.chain(stored.iter().flat_map(Stored::added_texts).map(String::as_str)).unique() {
+        let found = [0, 1].map(|side| stored[side].id_in(ids[side], token));
+        if !matches!(&found, [Some(source), Some(export)] if value::same(source, export)) {
+            changes.add(|| quoted(token), found.each_ref().map(Option::as_ref));
         }
     }
     changes
