@@ -88,14 +88,15 @@ class Source:
         own = list(self.reads(self.method(architecture, "load_arch_hparams")))
         reads = [*self.reads(common), *own]
         # The widths of its heads differ from layer to layer.
-        varies = any(key == "attention.key_length_swa" for key, _, _ in own)
+        tensors = self.method(architecture, "load_arch_tensors")
+        varies = any(key == "attention.key_length_swa" for key, _, _ in own) or "head_k_swa" in repr(tensors)
         usual = {name: "?" if varies and re.search("head_[kv]$|gqa|n_rot", name) else it for name, it in USUAL.items()}
         fields = {target.removeprefix("hparams."): f"${key}" for key, target, _ in reads if "hparams." in target}
         required = {key for key, _, is_required in reads if is_required}
         return {
             "needs": sorted(required),
             "reads": sorted({key for key, _, _ in reads if not key.startswith("/")} - required),
-            "tensors": Loading(self, fields | usual).of(self.method(architecture, "load_arch_tensors")),
+            "tensors": Loading(self, fields | usual).of(tensors),
         }
 
 

@@ -36,6 +36,10 @@ IDS = [(5 * n * n + 3 * n) % 250 + 8 for n in range(40)]
 SAME, OTHER = 5e-3, 2e-2
 
 
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
 def in_llama_cpp(model, path):
     ids = torch.tensor([IDS])
     with torch.no_grad():
@@ -45,8 +49,7 @@ def in_llama_cpp(model, path):
     found = llama_cpp.run(path, IDS, embeddings="logits" not in outputs)
     if isinstance(found, str):
         return "refused", found
-    expected = outputs.get("logits", outputs[0])[0]
-    gap = float((torch.tensor(found["outputs"]) - expected).norm() / expected.norm())
+    gap = distance(torch.tensor(found["outputs"]), outputs.get("logits", outputs[0])[0])
     return "same" if gap < SAME else "unclear" if gap < OTHER else "other", f"relative distance {gap:.1e}"
 
 
@@ -73,7 +76,7 @@ def compare(binary, work, export, *flags):
 
 
 def verdicts(binary, work):
-    """The exits for the file and for one with two tensors exchanged, and the errors of the first."""
+    """The exits for the file and for one with two tensors exchanged, the flags for both, and the first's errors."""
     status, report = compare(binary, work, "model.gguf")
     # A text model's file lacks the vision tower or the pooler, and the report gives the flags that accept that.
     advice = next((it["message"] for it in report["findings"] if "leaves some weights out" in it["message"]), "")
@@ -86,7 +89,31 @@ def verdicts(binary, work):
     (one, ours), (other, theirs) = random.Random(work.name).choice(pairs)
     file.save(work / "exchanged.gguf", tensors={one: theirs, other: ours})
     errors = [it["message"][:230] for it in report["findings"] if it["severity"] == "error"]
-    return status, bool(flags), compare(binary, work, "exchanged.gguf", *flags)[0], errors
+    return status, flags, compare(binary, work, "exchanged.gguf", *flags)[0], errors
+
+
+def other_values(value):
+    """None drops a key."""
+    if isinstance(value, list):
+        return [None, *([[other_values(value[0])[1], *value[1:]]] if value else [])]
+    return [None, not value if isinstance(value, bool) else "none" if isinstance(value, str) else value * 2 or 1]
+
+
+def unseen_changes(binary, work, flags):
+    """The changes of one of the architecture's keys that pass, though llama.cpp then refuses or computes otherwise."""
+    file, outputs = File(work / "model.gguf"), {}
+    is_encoder = json.loads((work / "hf/config.json").read_text())["architectures"][0].endswith("Model")
+    keys = [key for key in file.metadata if key.startswith(f"{file.metadata['general.architecture']}.")]
+    for key, value in ((key, value) for key in keys for value in other_values(file.metadata[key])):
+        file.save(work / "changed.gguf", {key: value})
+        if compare(binary, work, "changed.gguf", *flags)[0] != 0:
+            continue
+        for name in {"model.gguf", "changed.gguf"} - (outputs.keys() & {"model.gguf"}):
+            outputs[name] = llama_cpp.run(work / name, IDS, embeddings=is_encoder)
+        if isinstance(found := outputs["changed.gguf"], str):
+            yield f"{key} = {value}: {found[:150]}"
+        elif (gap := distance(*(torch.tensor(it["outputs"]) for it in (found, outputs["model.gguf"])))) > SAME:
+            yield f"{key} = {value}: relative distance {gap:.1e}"
 
 
 def kind_of(truth, status, has_flags, exchanged):
@@ -117,9 +144,11 @@ def main():
         if truth != "not converted":
             *found, errors = verdicts(arguments.binary.resolve(), work)
             kind = kind_of(truth, *found)
+            if kind.startswith("passes") and (errors := [*unseen_changes(arguments.binary.resolve(), work, found[1])]):
+                kind = "FALSE PASS of a changed key"
         kinds[kind].append(model_type)
         if not kind.startswith("passes"):
-            print(f"{model_type}: {kind}; llama.cpp: {truth}, {remark[:220]}", *errors[:3], sep="\n    ", flush=True)
+            print(f"{model_type}: {kind}; llama.cpp: {truth}, {remark[:220]}", *errors[:6], sep="\n    ", flush=True)
     for kind, model_types in sorted(kinds.items()):
         print(f"\n{kind} ({len(model_types)}): {', '.join(model_types)}")
     passed = sum(len(them) for kind, them in kinds.items() if kind.startswith("passes"))

@@ -64,7 +64,7 @@ def main(path, ids, texts, embeddings):
     for stage in ["encode"] * call("model_has_encoder", c.c_bool, model) + ["decode"]:
         if call(stage, INT, context, batch):
             sys.exit(f"error in llama_{stage}")
-    width = call("model_n_embd", INT, model) if embeddings else call("vocab_n_tokens", INT, vocabulary)
+    width = call("model_n_embd_out", INT, model) if embeddings else call("vocab_n_tokens", INT, vocabulary)
     row = "get_embeddings_ith" if embeddings else "get_logits_ith"
     outputs = [call(row, c.POINTER(c.c_float), context, at)[:width] for at in range(len(ids))]
     json.dump({"tokens": tokens, "outputs": outputs}, sys.stdout)

@@ -38,6 +38,8 @@ pub struct Architecture {
     pub buffers: Vec<String>,
     /// Keys that list a learned number for each layer. Each number is compared as the tensor `blk.{n}.KEY`.
     pub weights_in_metadata: Vec<String>,
+    /// The modules of each layer whose weight the converter fills with one number.
+    pub filled: BTreeMap<String, Filled>,
     /// Rows of the embedding and the head that no token has may be dropped.
     pub trims_vocabulary: bool,
     /// Globs for learned weights that the converter leaves out.
@@ -61,6 +63,14 @@ pub struct Architecture {
     pub refuses: BTreeMap<String, Formula>,
     /// A period of sliding layers starts with the layer that does not slide.
     pub full_attention_first: bool,
+}
+
+/// Both are keys of `settings`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Filled {
+    pub length: String,
+    pub value: String,
 }
 
 #[derive(Deserialize)]

@@ -23,6 +23,7 @@ use samemodel_base::glob;
 use samemodel_base::names::is_embedding;
 use samemodel_tensor::model::{Datum, GgufLayoutSettings, Item, List, Metadata, Model};
 
+use self::architecture::Filled;
 pub use self::architecture::{Architecture, EMBEDDING, HEAD};
 use self::config::Config;
 pub use self::consistency::{check, faults};
@@ -37,6 +38,9 @@ use crate::settings::comparison::Comparison;
 use crate::settings::package::Package;
 use crate::settings::template::{self, Templates};
 use crate::settings::{self, value};
+
+/// Limits the vectors that a config can cause to be made for each layer.
+const WIDEST_FILL: u64 = 1 << 12;
 
 /// What a GGUF file is to llama.cpp.
 #[derive(Clone, Copy, PartialEq)]
@@ -86,12 +90,24 @@ pub fn prepare(model: &mut Model, folder: &Folder, gguf: &Model) -> Result<()> {
     if architecture.trims_vocabulary && rows(&gguf.items, |name| name == EMBEDDING) < rows(&model.items, is_embedding) {
         layout.tokens = Tokenizer::read(&package, Some(&config))?.and_then(|it| it.size());
     }
-    for item in Rope::of(&config, &facts).map(|rope| rope.tensors()).transpose()?.into_iter().flatten() {
+    let of_rope = Rope::of(&config, &facts).map(|rope| rope.tensors()).transpose()?.unwrap_or_default();
+    for item in of_rope.into_iter().chain(filled(&architecture, &facts)?) {
         if model.items.iter().all(|other| other.name != item.name) {
             model.items.push(item);
         }
     }
     Ok(())
+}
+
+fn filled(architecture: &Architecture, facts: &Facts) -> Result<Vec<Item>> {
+    let count = |key: &str, most| facts.get(key)?.value().as_u64().filter(|count| *count <= most);
+    let layers = 0..count("block_count", facts::MOST_LAYERS).unwrap_or(0);
+    let item = |(layer, (module, it)): (u64, (&String, &Filled))| {
+        let value = facts.get(&it.value).and_then(|fact| fact.value().as_f64());
+        let values = value.zip(count(&it.length, WIDEST_FILL)).map(|(value, length)| vec![value; length as usize]);
+        rope::derived(&format!("blk.{layer}.{module}.weight"), values, 0.0)
+    };
+    layers.cartesian_product(&architecture.filled).map(item).collect()
 }
 
 /// Adds to a GGUF model the weights that its metadata holds, for a comparison with another format.

@@ -184,7 +184,7 @@ fn assumed(key: &str, value: impl Into<Value>) -> Fact {
 pub fn derived(name: &str, values: Option<Vec<f64>>, error: f64) -> Result<Item> {
     let item = |tensor| Item::new(name.to_owned(), model::Value::Tensor(tensor));
     let Some(values) = values else {
-        return Ok(item(Tensor::unread("config.json lacks some of the RoPE parameters that give it")));
+        return Ok(item(Tensor::unread("config.json lacks some of the settings that give it")));
     };
     let vector =
         |dtype, bytes| Tensor::contiguous(name, dtype, [values.len() as u64][..].into(), Memory::blob(FILE, bytes), 0);

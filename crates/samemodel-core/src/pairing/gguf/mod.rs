@@ -151,11 +151,12 @@ impl Conversion<'_> {
                 "llama.cpp's converter leaves some weights out of a {name} GGUF. If you do not need them, pass {flags}."
             ));
         }
-        let (_, derived) = open(self.gguf, &["rope_*".to_owned()]);
+        let filled = self.architecture.filled.keys().map(|module| format!("*.{module}.weight"));
+        let (_, derived) = open(self.gguf, &filled.chain(["rope_*".to_owned()]).collect_vec());
         if !derived.is_empty() {
             notes.push(format!(
-                "{} must follow from the RoPE scaling in config.json, and the {} calls for none. Give a model as \
-                 its folder, with that file.",
+                "{} must follow from the settings in config.json, such as RoPE scaling, and the {} calls for none. \
+                 Give a model as its folder, with that file.",
                 names::summary(&derived),
                 self.gguf.other()
             ));
