@@ -98,9 +98,23 @@ def postfix(expression: str, meaning: Callable[[str], str]) -> str:
     text = re.sub(r"\((?:int|u?int\d+_t|size_t)\)|static_cast<\w+>", "", expression)
     text = re.sub(r"!(?!=)", " not ", text).replace("&&", " and ").replace("||", " or ")
     try:
-        return of_node(ast.parse(" ".join(text.split()), mode="eval").body, meaning)
-    except SyntaxError:
+        return of_node(ast.parse(conditional(" ".join(text.split())), mode="eval").body, meaning)
+    except (SyntaxError, StopIteration):
         return "?"
+
+
+def conditional(text: str) -> str:
+    """With each `a ? b : c` in Python's order."""
+    marks = [at for at in outside_brackets(text) if text[at] in "?:"]
+    if marks and text[marks[0]] == "?":
+        depths = itertools.accumulate(1 if text[at] == "?" else -1 for at in marks)
+        colon = next(at for at, depth in zip(marks, depths, strict=True) if depth == 0)
+        test, then, otherwise = map(conditional, (text[: marks[0]], text[marks[0] + 1 : colon], text[colon + 1 :]))
+        return f"(({then}) if ({test}) else ({otherwise}))"
+    if "?" not in text or "(" not in text:
+        return text
+    inside, rest = enclosed(text, start := text.index("("))
+    return f"{text[:start]}({conditional(inside)}) {conditional(rest)}"
 
 
 def of_node(node: ast.expr, meaning: Callable[[str], str]) -> str:
@@ -111,6 +125,8 @@ def of_node(node: ast.expr, meaning: Callable[[str], str]) -> str:
             return f"{of_node(left, meaning)} {of_node(right, meaning)} {OPERATORS[type(operator)]}"
         case ast.Compare(left, [test], [right]) if type(test) in TESTS:
             return TESTS[type(test)].format(a=of_node(left, meaning), b=of_node(right, meaning))
+        case ast.IfExp(test, then, otherwise):
+            return " ".join([*(of_node(it, meaning) for it in (test, then, otherwise)), "if"])
         case ast.UnaryOp(ast.Not(), operand):
             return f"{of_node(operand, meaning)} not"
         case ast.BoolOp(operator, [first, *rest]):

@@ -7,6 +7,7 @@ python tools/make_gguf_tables.py path/to/llama.cpp
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from cpp_statements import Statement, arguments, calls, function_body, postfix, statements, without_comments
 
 DATA = Path(__file__).resolve().parents[1] / "crates/samemodel-core/data/gguf"
+IS_MLA = "$attention.key_length_mla 0 else bool $attention.value_length_mla 0 else bool and"
 #: The names that every loading function has, as formulas. `$tokens` is the size of the vocabulary.
 USUAL = {
     "i": "#0",
@@ -24,7 +26,7 @@ USUAL = {
     "n_embd": "$embedding_length",
     "n_ctx_train": "$context_length",
     "n_ff": "$feed_forward_length",
-    "n_ff_exp": "$expert_feed_forward_length",
+    "n_ff_exp": "$expert_feed_forward_length 0 else",
     "n_head": "$attention.head_count",
     "n_head_kv": "$attention.head_count_kv",
     "n_embd_head_k": "$attention.key_length",
@@ -33,6 +35,9 @@ USUAL = {
     "n_embd_v_gqa": "$attention.value_length $attention.head_count_kv *",
     "n_embd_gqa": "$attention.value_length $attention.head_count_kv *",
     "n_rot": "$rope.dimension_count",
+    "is_mla": IS_MLA,
+    "n_embd_head_k_mla": f"{IS_MLA} $attention.key_length_mla $attention.key_length if",
+    "n_embd_head_v_mla": f"{IS_MLA} $attention.value_length_mla $attention.value_length if",
     "n_expert": "$expert_count",
     "n_expert_used": "$expert_used_count",
 }
@@ -57,16 +62,25 @@ class Source:
         )
         self.model = self.read("llama-model.cpp")
         self.parents = dict(re.findall(r"struct (llama_model_\w+) : public (\w+)", self.read("models/models.h")))
+        #: The settings that are 0 unless a file states them.
+        self.zeros = set(re.findall(r"uint32_t +(\w+) += 0;", self.read("llama-hparams.h")))
         self.models = [self.read(f"models/{path.name}") for path in sorted(folder.glob("models/*.cpp"))]
 
     def read(self, name: str) -> str:
         return without_comments((self.folder / name).read_text())
 
+    def constant(self, architecture: str) -> str:
+        return next(key for key, value in self.names.items() if value == architecture and "_ARCH_" in key)
+
     def method(self, architecture: str, name: str) -> list[Statement]:
-        constant = next(key for key, value in self.names.items() if value == architecture and "_ARCH_" in key)
+        constant = self.constant(architecture)
         owner = re.findall(rf"case {constant}:\s*(?:case \w+:\s*)*return new (\w+)", self.model)[0]
         while not (body := next(filter(None, (function_body(it, f"{owner}::{name}") for it in self.models)), None)):
             owner = self.parents[owner]
+        # One function may load several architectures.
+        body = re.sub(
+            r"\barch ([=!])= (LLM_ARCH_\w+)", lambda it: str(int((it[2] == constant) == (it[1] == "="))), body
+        )
         return statements(body)
 
     def key(self, constant: str) -> str:
@@ -80,24 +94,38 @@ class Source:
                 yield self.key(key), target, is_certain and rest[-1:] not in (["false"], ["0.0f"])
             if "load_swa_pattern" in statement.text:
                 yield "attention.sliding_window_pattern", "", False
-            yield from self.reads(statement.body + statement.otherwise, is_certain and statement.kind == "block")
+            is_taken = statement.kind == "block" or (statement.kind, statement.text) == ("if", "1")
+            yield from self.reads(statement.body, is_certain and is_taken)
+            yield from self.reads(statement.otherwise, False)
 
     def row(self, architecture: str) -> Row:
         common = statements(function_body(self.model, "llama_model_base::load_hparams") or "")
         common = [it for it in common if not re.search(r"arch == LLM_ARCH_WAV", it.text)]
-        own = list(self.reads(self.method(architecture, "load_arch_hparams")))
+        settings, tensors = (self.method(architecture, f"load_arch_{it}") for it in ("hparams", "tensors"))
+        own = list(self.reads(settings))
         reads = [*self.reads(common), *own]
         # The widths of its heads differ from layer to layer.
-        tensors = self.method(architecture, "load_arch_tensors")
         varies = any(key == "attention.key_length_swa" for key, _, _ in own) or "head_k_swa" in repr(tensors)
         usual = {name: "?" if varies and re.search("head_[kv]$|gqa|n_rot", name) else it for name, it in USUAL.items()}
         fields = {target.removeprefix("hparams."): f"${key}" for key, target, _ in reads if "hparams." in target}
+        # The architecture's file has the default.
+        fields |= {"is_recr": fields["is_recr_impl"]} if "is_recr_impl" in fields else {}
+        assigned = Counter(re.findall(r"hparams\.(\w+)(?:\[\w+\])? +[-+*/|]?= ", repr(common + settings)))
+        fields |= {name: f"{it} 0 else" for name, it in fields.items() if name in self.zeros and not assigned[name]}
+        loading = Loading(self, fields | usual)
+        loading.follow(settings, {name for name, count in assigned.items() if count == 1} - fields.keys())
         required = {key for key, _, is_required in reads if is_required}
+        checks = [it for it in settings if it.kind == "if" and is_refusal(it.body) and not it.otherwise]
+        checks = [it for it in checks if not assigned.keys() & re.findall(r"hparams\.(\w+)", it.text)]
         return {
             "needs": sorted(required),
             "reads": sorted({key for key, _, _ in reads if not key.startswith("/")} - required),
-            "tensors": Loading(self, fields | usual).of(tensors),
+            "tensors": loading.of([*checks, *tensors]),
         }
+
+
+def is_refusal(body: list[Statement]) -> bool:
+    return len(body) == 1 and body[0].text.startswith("throw ")
 
 
 class Loading:
@@ -105,23 +133,35 @@ class Loading:
 
     def __init__(self, source: Source, known: dict[str, str]) -> None:
         self.source, self.known = source, dict(known)
+        if "hparams.n_layer" not in self.known:
+            self.known |= {f"hparams.{name}": formula for name, formula in self.known.items()}
+
+    def follow(self, body: list[Statement], fields: set[str]) -> None:
+        """Learns those of `fields` that are set without a condition, for the model or for each layer."""
+        for statement in body:
+            found = re.fullmatch(r"hparams\.((\w+?)(?:_impl)?)(?:\[il?\])? = (.*)", statement.text)
+            if statement.kind == "simple" and found and found[1] in fields:
+                self.known.setdefault(f"hparams.{found[2]}", self.formula(found[3]))
+            elif statement.kind == "for" and self.condition(statement) == "#0 $block_count <":
+                self.follow(statement.body, fields)
 
     def formula(self, expression: str) -> str:
         def meaning(name: str) -> str:
             if name in ("NULL", "nullptr"):
                 return "false"
-            field = re.fullmatch(r"hparams\.(\w+)(?:\((?:i|il)?\))?", name)
+            field = re.fullmatch(r"hparams\.(\w+)(?:\((?:i|il|0)?\))?", name)
             return self.known.get(f"hparams.{field[1]}", "?") if field else self.known.get(name, "?")
 
         return postfix(expression, meaning)
 
     def of(self, body: list[Statement]) -> list[Row]:
-        if "hparams.n_layer" not in self.known:
-            self.known |= {f"hparams.{name}": formula for name, formula in self.known.items()}
         found: list[Row] = []
         for at, statement in enumerate(body):
             if statement.kind == "simple":
                 found += self.of_simple(statement.text)
+                continue
+            if statement.kind == "if" and is_refusal(statement.body) and not statement.otherwise:
+                found += [{"refuses": when}] if "?" not in (when := self.condition(statement)).split() else []
                 continue
             leaves = statement.kind == "if" and re.match(
                 r"continue|return", "".join(it.text for it in statement.body[-1:])
@@ -143,12 +183,13 @@ class Loading:
         match statement.kind, statement.text:
             case "if", text:
                 return self.formula(text)
-            case "for", text if found := re.fullmatch(r"\w+ (i|il) = 0; \1 < ([\w.()]+); (\+\+\1|\1\+\+)", text):
+            case "for", text if found := re.fullmatch(r"\w+ (i|il) = ([^;]+); \1 < ([^;]+); (\+\+\1|\1\+\+)", text):
                 counts = {"n_layer_all": "$block_count", "dec_n_layer": "$decoder_block_count"}
-                return f"#0 {counts.get(found[2]) or self.formula(found[2])} <"
+                before_end = f"#0 {counts.get(found[3]) or self.formula(found[3])} <"
+                return before_end if found[2] == "0" else f"{before_end} #0 {self.formula(found[2])} < not and"
             case "lambda", name if re.search("mtp|nextn", name):
                 return "false"
-            case "lambda", name if "trunk" in name:
+            case "lambda", name if re.search("trunk|load_block$", name):
                 return "true"
         return "true" if statement.kind == "block" else "?"
 

@@ -104,7 +104,7 @@ def unseen_changes(binary, work, flags):
     file, outputs = File(work / "model.gguf"), {}
     is_encoder = json.loads((work / "hf/config.json").read_text())["architectures"][0].endswith("Model")
     keys = [key for key in file.metadata if key.startswith(f"{file.metadata['general.architecture']}.")]
-    for key, value in ((key, value) for key in keys for value in other_values(file.metadata[key])):
+    for key, value in [(name, it) for name in keys for it in other_values(file.metadata[name])]:
         file.save(work / "changed.gguf", {key: value})
         if compare(binary, work, "changed.gguf", *flags)[0] != 0:
             continue

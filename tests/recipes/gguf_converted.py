@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import llama_cpp
 from gguf_kit import (
     DECODER,
     File,
@@ -149,6 +150,32 @@ def qwen2_moe():
     convert(pre_tokenizer="qwen2")
     yield from honest()
     yield from experts_exchanged()
+    File().save("wider.gguf", {"qwen2moe.expert_feed_forward_length": 8})
+    assert "wrong shape" in llama_cpp.run("wider.gguf", [1])
+    yield step(
+        "compare hf wider.gguf", 1, "broken", codes=["gguf-metadata"], says=["llama.cpp expects 8 in place of 4"]
+    )
+    # Without the key, llama.cpp divides the dense width among the experts in use, which here gives the same.
+    File().save("unstated.gguf", {"qwen2moe.expert_feed_forward_length": None})
+    assert llama_cpp.run("unstated.gguf", [1]) == llama_cpp.run("good.gguf", [1])
+    yield step("check unstated.gguf", 0, "sound")
+
+
+@case
+def muse_glimmer():
+    """The converter makes up the norms of Q and K, to hold a factor of the config."""
+    vision = {"hidden_size": 8, "intermediate_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vision |= {"patch_size": 1, "pos_emb_height": 2, "pos_emb_width": 2}
+    text = DECODER | {"head_dim": 8, "num_hidden_layers": 2, "sliding_window": 16}
+    sizes = {"out_hidden_size": 32, "projector_hidden_size": 4}
+    save_model("MuseGlimmerForConditionalGeneration", text_config=text, vision_config=vision, **sizes)
+    save_byte_level()
+    convert(pre_tokenizer="gpt-2")
+    flags = "--allow-missing *vision_*"
+    yield step(f"compare hf good.gguf {flags}", 0, "equivalent")
+    yield step("check good.gguf --strict", 0, "sound")
+    name = "blk.1.attn_q_norm.weight"
+    yield from planted({name: File().tensors["blk.1.attn_k_norm.weight"]}, flags=flags)
 
 
 @case

@@ -152,6 +152,9 @@ mod tests {
             assert!(is_projector || LOADING.row(name).is_some(), "run tools/make_gguf_tables.py for {name}");
             for model_type in Architecture::named(name, None).unwrap().model_types {
                 let architecture = Architecture::named(name, Some(&model_type)).unwrap();
+                // A file's own values are worked out without a config, and so without a type.
+                let of_any = Architecture::named(name, None).unwrap();
+                assert!(architecture.defaults.keys().eq(of_any.defaults.keys()), "{model_type} has defaults");
                 assert!(is_projector || architecture.names.values().any(|module| module == "token_embd"), "{name}");
                 let patterns = architecture.names.iter().flat_map(<[_; 2]>::from).chain(architecture.steps.keys());
                 patterns.for_each(|pattern| _ = Pattern::parse(pattern).unwrap());

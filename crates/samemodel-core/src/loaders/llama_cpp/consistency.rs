@@ -154,5 +154,5 @@ fn of_tensors(
         (!unused.is_empty())
             .then(|| format!("it holds {}, which llama.cpp has no place for {settings}", names::summary(&unused))),
     ];
-    lists.into_iter().flatten().chain(outcome.misshapen.iter().take(MOST_LISTED).cloned()).collect()
+    lists.into_iter().flatten().chain(outcome.misfits.iter().take(MOST_LISTED).cloned()).collect()
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -37,14 +38,17 @@ enum Demand {
         then: Vec<Demand>,
         otherwise: Vec<Demand>,
     },
+    Refusal {
+        refuses: Formula,
+    },
 }
 
 /// What llama.cpp meets in a file.
 #[derive(Default)]
 pub struct Outcome {
     pub missing: BTreeSet<String>,
-    /// Each as a sentence.
-    pub misshapen: BTreeSet<String>,
+    /// Wrong shapes and refused settings, each as a sentence.
+    pub misfits: BTreeSet<String>,
     /// The tensors that it may ask for.
     pub wanted: BTreeSet<String>,
 }
@@ -70,7 +74,7 @@ impl Loading {
 impl Outcome {
     fn absorb(&mut self, other: Self) {
         self.missing.extend(other.missing);
-        self.misshapen.extend(other.misshapen);
+        self.misfits.extend(other.misfits);
         self.wanted.extend(other.wanted);
     }
 }
@@ -110,11 +114,17 @@ impl Layer<'_> {
                         None if !optional => _ = outcome.missing.insert(name),
                         None => {}
                         Some(held) => {
-                            outcome.misshapen.extend(held.and_then(|held| self.misfit(&name, held, shape)));
+                            outcome.misfits.extend(held.and_then(|held| self.misfit(&name, held, shape)));
                             outcome.wanted.insert(name);
                         }
                     }
                 }
+                Demand::Refusal { refuses } if self.evaluate(refuses).is_some_and(|it| it != false && it != 0) => {
+                    let stated = |key| format!("{key} is {}", self.setting(key).unwrap_or("not set".into()));
+                    let settings = refuses.settings().unique().map(stated).join(" and ");
+                    outcome.misfits.insert(format!("llama.cpp refuses a file in which {settings}"));
+                }
+                Demand::Refusal { .. } => {}
                 Demand::Choice { when, then, otherwise } => outcome.absorb(self.choose(when, [then, otherwise])),
             }
         }
@@ -127,7 +137,7 @@ impl Layer<'_> {
             return self.load(branches[usize::from(holds == false || holds == 0)]);
         }
         let mut both = branches.map(|branch| self.load(branch));
-        both.sort_by_key(|it| (!it.missing.is_empty() || !it.misshapen.is_empty(), usize::MAX - it.wanted.len()));
+        both.sort_by_key(|it| (!it.missing.is_empty() || !it.misfits.is_empty(), usize::MAX - it.wanted.len()));
         let [mut best, other] = both;
         best.wanted.extend(other.wanted);
         best
@@ -139,7 +149,7 @@ impl Layer<'_> {
             let (length, size) = (lengths.next().unwrap_or(1), self.evaluate(formula).and_then(|it| it.as_u64()));
             if let Some(size) = size.filter(|size| *size != length) {
                 let keys = formula.settings().map(|key| if key == "tokens" { "the number of tokens" } else { key });
-                let keys = keys.collect::<Vec<_>>().join(" and ");
+                let keys = keys.unique().join(" and ");
                 let source = if keys.is_empty() { String::new() } else { format!(", from {keys}") };
                 return Some(format!("{name} is {held:?}, but llama.cpp expects {size} in place of {length}{source}"));
             }
