@@ -4,10 +4,12 @@ What the runs do not settle is `?`, which the reader takes as "may be either".
 """
 
 import base64
+import functools
 import hashlib
 import json
+import operator
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -62,7 +64,9 @@ class Layout:
                     self.tests += [("bool", ("key", key)), ("==", ("key", key), ("const", value))]
                 elif value is not None and runs[0].values.get(key) is None:
                     self.tests += [("bool", ("key", key)), ("==", ("key", key), ("const", None))]
+        self.tests += [it for test in self.tests if (it := _of_each_item(test))]
         self.tests = [test for test in dict.fromkeys(self.tests) if _is_general(test)]
+        self.outcomes: dict[tuple[int, tuple[int, ...]], tuple[int, int]] = {}
 
     def roots(self) -> list[Instance]:
         return [Instance(run, (), "", Tree.of(run)) for run in self.runs]
@@ -126,21 +130,32 @@ class Layout:
                 size = ("if", condition, formula, size)
         return size
 
+    def _outcomes(self, instance: Instance) -> tuple[int, int]:
+        """A bit for each test that fails there, and one for each that holds."""
+        if (place := (id(instance.run), instance.indexes)) not in self.outcomes:
+            values = [instance.value(test) for test in self.tests]
+            fail, hold = (sum(1 << bit for bit, it in enumerate(values) if it is outcome) for outcome in (False, True))
+            self.outcomes[place] = fail, hold
+        return self.outcomes[place]
+
     def condition(self, having: list[Instance], lacking: list[Instance]) -> Formula:
         """Tests that all hold for `having`, and of which one fails for each of `lacking`."""
         excluded: dict[Formula, frozenset[int]] = {}
-        for test in self.tests:
-            outcome = having[0].value(test)
-            if outcome is not None and all(it.value(test) == outcome for it in having):
-                others = frozenset(at for at, it in enumerate(lacking) if it.value(test) == (not outcome))
-                excluded[test if outcome else ("not", test)] = others
-        left, chosen = frozenset(range(len(lacking))), []
+        always = [functools.reduce(operator.and_, masks) for masks in zip(*map(self._outcomes, having), strict=True)]
+        others = Counter(map(self._outcomes, lacking))
+        counts = list(others.values())
+        for bit, test in enumerate(self.tests):
+            for outcome in (it for it in (False, True) if always[it] >> bit & 1):
+                failing = frozenset(at for at, masks in enumerate(others) if masks[not outcome] >> bit & 1)
+                excluded[test if outcome else ("not", test)] = failing
+        left, chosen = frozenset(range(len(others))), []
         while left:
-            best = max(excluded.values(), key=lambda it: len(it & left), default=frozenset()) & left
+            sets = dict.fromkeys(it & left for it in excluded.values())
+            best = max(sets, key=lambda it: sum(counts[at] for at in it), default=frozenset())
             if not best:
                 return UNKNOWN
             # Tests that the runs cannot tell apart must agree, or there is no answer.
-            rivals = [test for test, others in excluded.items() if others & left == best]
+            rivals = [test for test, failing in excluded.items() if failing & left == best]
             chosen.append(_joined("agree", _without_synonyms(rivals)[:MOST_RIVAL_CONDITIONS]))
             left -= best
         # Enough tests would fit any runs by chance.
@@ -151,6 +166,14 @@ class Layout:
 
 def _names_one_item(formula: Formula) -> bool:
     return re.search(r"(?<![#\d])\d+ at", postfix(formula)) is not None
+
+
+def _of_each_item(test: Formula) -> Formula | None:
+    """A loop whose index is not traced tests a list's words one at a time."""
+    match test:
+        case ("==", ("at", ("key", _) as items, ("const", int())), ("const", str()) as word):
+            return "==", ("at", items, ("index", 0)), word
+    return None
 
 
 def _is_general(test: Formula) -> bool:
@@ -172,6 +195,6 @@ def _affirmed(test: Formula) -> Formula:
     return inner
 
 
-def _joined(operator: str, operands: Iterable[Formula]) -> Formula:
+def _joined(by: str, operands: Iterable[Formula]) -> Formula:
     first, *rest = operands
-    return (operator, first, _joined(operator, rest)) if rest else first
+    return (by, first, _joined(by, rest)) if rest else first

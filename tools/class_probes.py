@@ -64,6 +64,15 @@ class Subject(Protocol):
     def seeds(self) -> Iterator[list[Values]]:
         """Changes that one probe cannot reach from the default config. Of each list, the first that builds counts."""
 
+    def text_keys(self, runs: list[Run]) -> list[str]:
+        """The keys that may hold a word, or a list of words, by which modules are chosen."""
+
+    def manual(self, key: str) -> str:
+        """The documentation in which the key is described."""
+
+    def companions(self) -> Iterator[Values]:
+        """The further changes that a word may need, from none on."""
+
     def keeps(self, key: str, value: object) -> bool:
         """Whether a config that is given this value ends up with it."""
 
@@ -111,6 +120,10 @@ def run(subject: Subject, values: Values) -> Run:
         model = subject.build(values)
     formulas.restart()
     members, facts = subject.describe(model)
+    for name, module in model.named_modules():
+        is_named_by_config = any(isinstance(key, formulas.Traced) for key in module._modules)
+        if is_named_by_config and not name.startswith(tuple(f"{it}." for it in members)):
+            members[name] = "?"
     inner = tuple(f"{name}." for name in members)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, torch.Tensor) and not name.startswith(inner):
@@ -164,6 +177,11 @@ def first_run(subject: Subject) -> Run:
     """Some default configs leave open a size that the class needs. It is the last such key that was read."""
     for _ in range(MOST_OPEN_KEYS):
         if found := attempt(subject, subject.defaults):
+            return found
+        # A config from a file has lists, and some classes take nothing else.
+        listed = {key: list(it) for key, it in subject.defaults.items() if type(it) is tuple}
+        if listed and (found := attempt(subject, subject.defaults | listed)):
+            subject.defaults = subject.defaults | listed
             return found
         if not (open_keys := [key for _, key in formulas.log.reads if subject.defaults.get(key, 0) is None]):
             break

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import diffusers
+from diffusers.models.activations import ACT2CLS
 
+import class_choices
 import class_probes
 import formulas
 from class_layout import Layout
-from class_probes import Values
+from class_probes import Run, Values
 
 
 @functools.cache
@@ -49,16 +51,22 @@ class Subject:
         for key in (key for key in lists if key.endswith("block_types")):
             yield [{it: value[::-1] for it, value in lists.items() if it.endswith("block_types")}]
             yield [{key: lists[key][-1:] * len(lists[key])}]
-        source = inspect.getsource(inspect.getmodule(self.cls) or self.cls)
-        if self.defaults.get("qk_norm", "") is None:
-            # The choice is made deep inside Attention, and published models pair it with a second attention.
-            dual = {key: (0, 2) for key in self.defaults if key == "dual_attention_layers"}
-            yield from ([{"qk_norm": "rms_norm"} | more] for more in ({}, dual))
+
+    def text_keys(self, runs: list[Run]) -> list[str]:
+        parameters = inspect.signature(self.cls.__init__).parameters
+        may_be_text = (key for key, it in self.defaults.items() if it is None and "str" in str(parameters[key]))
+        # No activation of these has a tensor.
+        is_text = (key for key, it in self.defaults.items() if class_choices.is_text(it) and it not in list(ACT2CLS))
+        return [*is_text, *may_be_text]
+
+    def manual(self, key: str) -> str:
+        return self.cls.__doc__ or ""
+
+    def companions(self) -> Iterator[Values]:
         open_sizes = {key: 16 for key, it in self.defaults.items() if it is None and key.endswith("_dim")}
-        for key in (key for key, it in self.defaults.items() if it is None or isinstance(it, str)):
-            for choice in dict.fromkeys(re.findall(rf'\b{key} == "([\w-]+)"', source)):
-                of_its_own = {it: 16 for it in open_sizes if re.search("addition|projection", it)}
-                yield [{key: choice} | sizes for sizes in ({}, of_its_own, open_sizes)]
+        of_its_own = {key: 16 for key in open_sizes if re.search("addition|projection", key)}
+        yield {}
+        yield from filter(None, (of_its_own, open_sizes))
 
     def keeps(self, key: str, value: object) -> bool:
         return True
@@ -68,12 +76,15 @@ def add_rows(name: str, tables: dict[str, dict[str, Any]]) -> None:
     cls = getattr(diffusers.models, name)
     class_probes.trace_builtins("diffusers.models.")
     try:
-        layout = Layout(class_probes.explore(Subject(cls)), tables["modules"])
+        subject = Subject(cls)
+        choices = class_choices.Choices(subject, runs := class_probes.explore(subject))
+        layout = Layout(runs + choices.more_runs(), tables["modules"])
     except Exception as error:  # noqa: BLE001 (the class needs arguments, or a library that is not installed)
         tables["untraced"][name] = repr(error)[:120]
         return
     row = {
         "tensors": layout.entry(layout.roots()),
+        "choices": choices.known(),
         "unread": sorted(getattr(cls, "_keys_to_ignore_on_load_unexpected", None) or ()),
         "conversions": [["", "diffusers"]],
     }

@@ -5,6 +5,7 @@ import contextlib
 import math
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +16,8 @@ Formula = tuple[Any, ...]
 Site = tuple[str, int]
 
 UNKNOWN: Formula = ("?",)
-#: A search for primes would otherwise build a formula of every step.
-MOST_TERMS = 200
+#: A search for primes would otherwise build a formula of every step, and test it against every divisor.
+MOST_TERMS, MOST_TESTS_AT_A_SITE = 200, 100
 #: A longer loop fills a table of positions, and builds no modules.
 LONGEST_LOOP = 700
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -89,6 +90,7 @@ class Log:
 
     reads: dict[tuple[Site, str], None] = field(default_factory=dict)
     tests: dict[Formula, Site] = field(default_factory=dict)
+    tests_at: Counter[Site] = field(default_factory=Counter)
     counts: dict[Formula, None] = field(default_factory=dict)
     loops: list[tuple[int, int]] = field(default_factory=list)
 
@@ -134,7 +136,9 @@ def traced(value: Any, formula: Formula) -> Any:
 
 
 def _test(outcome: Any, *formula: Any) -> Any:
-    log.tests.setdefault(formula, site())
+    if formula not in log.tests and log.tests_at[place := site()] < MOST_TESTS_AT_A_SITE:
+        log.tests[formula] = place
+        log.tests_at[place] += 1
     return outcome
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import math
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,13 +14,15 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, conversion_mapping
+from transformers.activations import ACT2CLS
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, model_type_to_module_name
 
+import class_choices
 import class_probes
 import formulas
 from class_layout import Layout
-from class_probes import Values
+from class_probes import Run, Values
 
 Json = dict[str, Any]
 
@@ -30,6 +33,8 @@ AUTOS = ["AutoModel", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoMode
 ONLY_FOR_TRAINING = [r"num_batches_tracked$", r"masked_spec_embed$"]
 #: diffusers renames the parts of its first attention blocks.
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+#: A backbone's config works these out from each other.
+BACKBONE_STAGES = "_out_features", "_out_indices"
 #: Set on a traced config: its place in the whole, and the keys that the constructor has since overwritten.
 PLACE, OVERWRITTEN = "_traced_place", "_traced_overwritten"
 
@@ -44,10 +49,12 @@ def trace_configs() -> None:
 
     def read(config: Any, key: str) -> Any:
         fields = object.__getattribute__(config, "__dict__")
+        if key in BACKBONE_STAGES and PLACE in fields:
+            return formulas.traced(get(config, key), formulas.UNKNOWN)
         if key[0] == "_" or PLACE not in fields:
             return get(config, key)
         key = type(config).attribute_map.get(key, key)
-        if key == "num_labels":
+        if key == "num_labels" and key not in fields:
             return formulas.traced(len(fields["id2label"] or ()), ("len", ("key", fields[PLACE] + "id2label")))
         if key in fields[OVERWRITTEN] or key == "id2label" or (key not in fields and hasattr(type(config), key)):
             return get(config, key)
@@ -100,6 +107,11 @@ class Subject:
         self.cls, self.config, self.idle = cls, config, idle
         self.defaults = {key: it for place, part in _configs(config) for key, it in _flattened(vars(part), place)}
         self.stated = self.defaults
+        # A default config may have heads that do not divide its width, which its own class refuses.
+        for key in (key for key in self.stated if key.endswith("vision_config.num_attention_heads")):
+            heads, width = self.stated[key], self.stated.get(key.replace("num_attention_heads", "hidden_size"))
+            if type(heads) is int and type(width) is int and width % heads:
+                self.defaults = self.defaults | {key: math.gcd(width, heads)}
 
     def build(self, values: Values) -> Any:
         config = copy.deepcopy(self.config)
@@ -131,6 +143,26 @@ class Subject:
     def seeds(self) -> Iterator[list[Values]]:
         return iter(())
 
+    def text_keys(self, runs: list[Run]) -> list[str]:
+        parts = dict(_configs(self.config))
+
+        def may_choose(path: str) -> bool:
+            place, key = path[: path.rfind(".") + 1], path.rpartition(".")[2]
+            if place not in parts or key == "model_type" or key.endswith(("dtype", "_config")):
+                return False
+            if (value := self.defaults.get(path)) is None:
+                return re.search(r"\bstr\b", str(type(parts[place]).__annotations__.get(key))) is not None
+            # Nearly every class looks up an activation, and nearly none of those has a tensor.
+            return class_choices.is_text(value) and value not in list(ACT2CLS)
+
+        return list(filter(may_choose, dict.fromkeys(key for run in runs for _, key in run.log.reads)))
+
+    def manual(self, key: str) -> str:
+        return dict(_configs(self.config))[key[: key.rfind(".") + 1]].__doc__ or ""
+
+    def companions(self) -> Iterator[Values]:
+        yield {}
+
     def keeps(self, key: str, value: object) -> bool:
         place, _, key = key.rpartition(".")
         with contextlib.suppress(Exception):  # A config may refuse a value in any way.
@@ -139,8 +171,11 @@ class Subject:
         return False
 
 
-def _ties(layout: Layout) -> Iterator[list[str]]:
-    """The tied name, the name that it takes its values from, and when. `#` stands for the same number in both."""
+def _ties(layout: Layout, probes: int) -> Iterator[list[str]]:
+    """The tied name, the name that it takes its values from, and when. `#` stands for the same number in both.
+
+    Only the first `probes` runs add ties, since each mix of layers would tie other numbers.
+    """
     ties: dict[tuple[str, str], set[int]] = {}
     for at, run in enumerate(layout.runs):
         for target, source in run.facts:
@@ -148,7 +183,7 @@ def _ties(layout: Layout) -> Iterator[list[str]]:
             is_alike = re.findall(r"\.\d+\.", target) == re.findall(r"\.\d+\.", source) and "#" in general[0]
             ties.setdefault((general[0], general[1]) if is_alike else (target, source), set()).add(at)
     roots = layout.roots()
-    for (target, source), runs in ties.items():
+    for (target, source), runs in (tie for tie in ties.items() if min(tie[1]) < probes):
         having, lacking = ([it for at, it in enumerate(roots) if (at in runs) == has] for has in (True, False))
         yield [target, source, formulas.postfix(layout.condition(having, lacking)) if lacking else "true"]
 
@@ -173,7 +208,8 @@ def _class_row(subject: Subject, modules: Json) -> Json:
         model = subject.build(subject.defaults)
     # Only now, since building imports more modules.
     class_probes.trace_builtins("transformers.models.", "transformers.modeling_layers")
-    layout = Layout(class_probes.explore(subject), modules)
+    choices = class_choices.Choices(subject, runs := class_probes.explore(subject))
+    layout = Layout(runs + choices.more_runs(), modules)
     state = model.state_dict()
     kept = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     kept |= {_ending(name) for name, it in state.items() if getattr(it, "dtype", None) == torch.float32}
@@ -183,8 +219,9 @@ def _class_row(subject: Subject, modules: Json) -> Json:
     pads = [key for key in small if key.endswith("pad_token_id") and key.replace("pad_token_id", "vocab_size") in small]
     return {
         "tensors": layout.entry(layout.roots()),
+        "choices": choices.known(),
         "prefix": model.base_model_prefix,
-        "ties": list(_ties(layout)),
+        "ties": list(_ties(layout, len(runs))),
         "conversions": list(_conversions(model, inner)),
         "optional": sorted({*(model._keys_to_ignore_on_load_missing or ()), *optional}),
         "for_training": ["masked_spec_embed"] * any(name.endswith("masked_spec_embed") for name in state),

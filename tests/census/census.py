@@ -24,22 +24,7 @@ from tiny import model_types, tiny
 
 WEIGHTS = "model.safetensors"
 #: The types on which some verdict is known to be wrong. docs/loaders.md says why.
-LEFT = {
-    "aya_vision",
-    "inkling2",
-    "inkling2_loop",
-    "inkling2_loop_text",
-    "inkling2_text",
-    "levit",
-    "mask2former",
-    "nemotron_h",
-    "pvt",
-    "qwen4_moe",
-    "qwen4_moe_text",
-    "rf_detr",
-    "videomae",
-    "vision-encoder-decoder",
-}
+LEFT = {"inkling2", "inkling2_loop", "inkling2_loop_text", "inkling2_text", "levit", "vision-encoder-decoder"}
 
 
 class NotBuiltError(Exception):

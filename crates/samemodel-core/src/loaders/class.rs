@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use samemodel_base::names;
+use serde_json::Value;
 
 use super::formula::{Context, Formula};
 use super::tables::{CLASSES, ClassRow, MODULES, Member};
@@ -69,6 +70,18 @@ impl Class {
 
     pub fn context(&self, place: &str) -> Context<'_> {
         Context { config: &self.config, place: place.to_owned(), indexes: Vec::new() }
+    }
+
+    /// A setting and its word, if that may choose modules which the tables do not describe.
+    pub fn unknown_choice(&self) -> Option<(String, String)> {
+        let mut choices = self.parts.iter().flat_map(|part| part.row.choices.iter().map(move |choice| (part, choice)));
+        choices.find_map(|(part, (key, known))| {
+            let key = format!("{}{key}", part.place);
+            let value = self.config.value(&key)?;
+            let words = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+            let word = words.iter().filter_map(Value::as_str).find(|word| known.iter().all(|it| it != word))?;
+            Some((key, word.to_owned()))
+        })
     }
 
     pub fn place(&self, name: &str) -> Place {

@@ -98,6 +98,7 @@ impl Loaded {
         let unread = || format!("{folder} holds {}, which {class} does not read.", names::summary(&unknown));
         let caveats = [
             (!unknown.is_empty()).then(|| Finding::warning(Code::NotRead, unread())),
+            loading.class.unknown_choice().map(|(key, word)| unchecked(format!("needs more when {key} is {word:.40}"))),
             (!undescribed.is_empty()).then(|| {
                 unchecked(format!("needs more than {} in that part of {class}", names::summary(&undescribed)))
             }),

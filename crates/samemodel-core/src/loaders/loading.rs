@@ -95,18 +95,18 @@ impl Loading {
             let message = format!(
                 "{folder} lacks {count} that {class} needs, and would leave at a random start: {names}. {cause}"
             );
-            findings.push(Finding::broken(Code::NotLoaded, message));
+            findings.push(self.fault(Code::NotLoaded, message));
         }
         let misfits = self.misfits.iter().filter(|(name, _)| !is_excused(name));
         for group in names::group_by(misfits, |(_, how)| how) {
             let names = names::summary(&group.iter().map(|(name, _)| name.as_str()).collect_vec());
-            findings.push(Finding::broken(Code::WrongShape, format!("{names} in {folder}: {}.", group[0].1)));
+            findings.push(self.fault(Code::WrongShape, format!("{names} in {folder}: {}.", group[0].1)));
         }
         let unused = self.unused.iter().filter(|(name, _)| !is_excused(name));
         for group in names::group_by(unused, |(_, why)| why) {
             let names = names::summary(&group.iter().map(|(name, _)| name.as_str()).collect_vec());
             findings.extend(match &group[0].1 {
-                Unused::NoRoom(keys) => Some(Finding::broken(
+                Unused::NoRoom(keys) => Some(self.fault(
                     Code::NoRoom,
                     format!(
                         "{folder} holds {names}, which {class} drops: its config has no room for that layer{}. Correct \
@@ -124,6 +124,17 @@ impl Loading {
             });
         }
         findings
+    }
+
+    /// A misfit between the tensors and the class, which proves nothing if the config chooses unknown modules.
+    pub fn fault(&self, code: Code, message: String) -> Finding {
+        let Some((key, word)) = self.class.unknown_choice() else { return Finding::broken(code, message) };
+        let doubt = format!(
+            "It is not known here which tensors {} has when {key} is {word:.40}, so this may be no fault. Name the \
+             weights file to check the tensors alone.",
+            self.class.name
+        );
+        Finding::error(code, format!("{message} {doubt}"))
     }
 
     /// Explains missing names by a prefix, a wrapper, or a tie that is turned off.

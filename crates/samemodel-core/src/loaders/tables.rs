@@ -20,6 +20,9 @@ pub static CONVERSIONS: Table<Vec<Transform>> = Table::new(include_str!("../../d
 #[serde(deny_unknown_fields)]
 pub struct ClassRow {
     pub tensors: Member,
+    /// The settings that choose modules by a word, with the words that `tensors` describes.
+    #[serde(default)]
+    pub choices: BTreeMap<String, Vec<String>>,
     /// `base_model_prefix`, which the loader adds or removes as needed.
     #[serde(default)]
     pub prefix: String,

@@ -304,7 +304,7 @@ pub fn findings(matcher: &Matcher, policy: &Policy) -> Vec<Finding> {
                     loading.class.name,
                     names::summary(&lost)
                 );
-                if lost.is_empty() { loaded.caveats() } else { vec![Finding::broken(Code::NotLoaded, message)] }
+                if lost.is_empty() { loaded.caveats() } else { vec![loading.fault(Code::NotLoaded, message)] }
             }
             None if let Some((from, to)) = links.find(|(from, to)| may_be_unread(from.name, to.name)) => {
                 let message = format!(

@@ -29,7 +29,7 @@ pub fn of<S: Simd>(
     let (zero, lanes, export) = (S::f32s::splat(simd, 0.0), S::f32s::LEN, &export[..source.len()]);
     let [mut total, mut squared, mut signed, mut absolute, mut squared_error, mut along, mut largest] = [zero; 7];
     let (mut beyond_known, below_known) = (zero, S::f32s::splat(simd, -(known_relative as f32).min(f32::MAX)));
-    let mut differing = 0;
+    let mut differing = zero;
     if !source.len().is_multiple_of(lanes) {
         return None;
     }
@@ -44,7 +44,7 @@ pub fn of<S: Simd>(
         along = error.mul_add(expected, along);
         largest = largest.max(distance);
         beyond_known = beyond_known.max(expected.abs().mul_add(below_known, distance));
-        differing += distance.simd_gt(zero).to_bitmask().count_ones();
+        differing = distance.simd_gt(zero).select(differing + 1.0, differing);
         visit(vector * lanes, [expected, actual]);
     }
     let mut relative = zero;
@@ -71,10 +71,11 @@ pub fn of<S: Simd>(
         error: signed,
         absolute_error: absolute,
     };
+    let differing = differing.reduce_sum() as i64;
     let positions = (0..source.len()).filter(|&at| source[at] != f32::from_le_bytes(export[at]));
     sums.actual_squared.is_finite().then_some(Difference {
         values_differ: differing > 0,
-        beyond: marks(differing.into(), start, positions),
+        beyond: marks(differing, start, positions),
         max_absolute: largest.reduce_max().into(),
         max_relative: relative.reduce_max().into(),
         sums,

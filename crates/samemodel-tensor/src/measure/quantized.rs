@@ -110,7 +110,7 @@ fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &Stored) 
         let mut total = Difference::default();
         for (start, (expected, export)) in shares(&tile) {
             let (source, known) = (narrowed(from, expected, &mut source), tile.known_relative.max(total.max_relative));
-            let mut is_near = S::mask32s::splat(simd, is_plain(&tile));
+            let (scales, mut too_far) = (&scales[start..][..source.len()], S::f32s::splat(simd, 0.0));
             let found = figures::of(
                 simd,
                 start,
@@ -118,13 +118,12 @@ fn of_rounded<S: Simd>(simd: S, tile: Tile, scaling: &Scaling, scales: &Stored) 
                 known,
                 #[inline(always)]
                 |at, [source, export]| {
-                    is_near &= (export - source)
-                        .abs()
-                        .simd_le(slack.at(simd, [source, export, load(simd, scales, start + at)]));
+                    let slack = slack.at(simd, [source, export, load(simd, scales, at)]);
+                    too_far = (export - source).abs().simd_le(slack).select(too_far, S::f32s::splat(simd, 1.0));
                 },
             );
             match found {
-                Some(found) if is_near.all_true() => total.merge(&found),
+                Some(found) if is_plain(&tile) && too_far.reduce_max() == 0.0 => total.merge(&found),
                 _ => break 'all_near,
             }
         }

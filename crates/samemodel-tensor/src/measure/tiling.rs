@@ -13,7 +13,7 @@ pub(super) const STREAMING_BYTES: u64 = 128 << 10;
 /// Large enough that both sides of a transposition are read in runs of kilobytes.
 const CROSSING_BYTES: u64 = 8 << 20;
 /// What an element counts for at least, so that a tile of packed codes is not much more than one task.
-const LEAST_BITS: u64 = 8;
+const LEAST_BITS: u64 = 16;
 /// Smaller than for local tensors, since more threads work on remote ones.
 const REMOTE_CROSSING_BYTES: u64 = 4 << 20;
 /// A disk that is read in shorter runs is slower than a network.

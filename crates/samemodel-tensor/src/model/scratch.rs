@@ -22,7 +22,7 @@ pub struct Buffer {
 /// A buffer of `len` bytes with arbitrary content.
 pub fn buffer(len: usize) -> Buffer {
     // Take the closest fit, or else replace the largest. A small request leaves a large buffer for the next large one.
-    let misfit = |memory: &Vec<u8>| (memory.len() < len + ALIGNMENT, memory.len().abs_diff(len + ALIGNMENT));
+    let misfit = |memory: &Vec<u8>| memory.len().checked_sub(len + ALIGNMENT).unwrap_or(usize::MAX - memory.len());
     let take = |spare: &mut Vec<Vec<u8>>| {
         let at = spare.iter().map(misfit).position_min()?;
         (spare[at].len() <= SMALL_BYTES.max(4 * len)).then(|| spare.swap_remove(at))

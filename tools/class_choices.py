@@ -1,0 +1,119 @@
+"""Finds the words, such as the name of a block or a norm, by which a config chooses among modules."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import formulas
+from class_probes import Run, Subject, Values, attempt
+
+#: No constructor knows this word, so it meets every test of its key.
+NO_CHOICE = "none-of-them"
+MOST_BASES = 60
+MIXES_FOR_A_WORD, MOST_MIXES, CHANGES_IN_A_MIX = 8, 240, 5
+
+
+class Choices:
+    def __init__(self, subject: Subject, runs: list[Run]) -> None:
+        self.subject, self.runs = subject, runs
+        #: The keys that so far take any word.
+        self.open = subject.text_keys(runs)
+        self.closed: set[str] = set()
+        #: By key, each word that was tested for, and whether the class could be built with it.
+        self.words: dict[str, dict[str, bool]] = {key: {} for key in self.open}
+        #: The keys for which some word gave other tensors.
+        self.telling: set[str] = set()
+        self.found: list[tuple[str, Run]] = []
+        bases = _distinct([runs[0], *runs[2:]])
+        for base in itertools.islice(bases, MOST_BASES):
+            for key, word in list(self._tested(base, list(self.open))):
+                if (run := self._try(base, key, word)) and run.outline != base.outline:
+                    self.telling.add(key)
+                    bases.insert(1 + next(at for at, it in enumerate(bases) if it is base), run)
+
+    def _tested(self, base: Run, keys: list[str]) -> Iterator[tuple[str, str]]:
+        """The words that the constructor compares with these keys, which are halved until it accepts them."""
+        if not keys:
+            return
+        run = attempt(self.subject, base.values | {key: _filled(base.values.get(key), NO_CHOICE) for key in keys})
+        if run is None and len(keys) > 1:
+            yield from self._tested(base, keys[: len(keys) // 2])
+            yield from self._tested(base, keys[len(keys) // 2 :])
+            return
+        tests = list((run.log if run else formulas.log).tests)
+        for key in keys:
+            named = (
+                it for test in tests if key in formulas.leaves(test, "key") for it in formulas.leaves(test, "const")
+            )
+            # A word that is looked up in a table meets no test.
+            documented = _documented(self.subject.manual(key), key.rpartition(".")[2]) if run is None else []
+            words = [it for it in dict.fromkeys([*named, *documented]) if isinstance(it, str) and it != NO_CHOICE]
+            yield from ((key, word) for word in [*words, *[NO_CHOICE] * bool(run and words)])
+        if run is None:
+            self.open.remove(keys[0])
+            self.closed.add(keys[0])
+
+    def _try(self, base: Run, key: str, word: str) -> Run | None:
+        if self.words[key].get(word):
+            return None
+        change = {key: _filled(base.values.get(key), word)}
+        built = (attempt(self.subject, base.values | more | change) for more in self.subject.companions())
+        run = next(filter(None, built), None)
+        self.words[key][word] = run is not None
+        self.found += [(key, run)] if run else []
+        return run
+
+    def more_runs(self) -> list[Run]:
+        """A run for each word that matters, and seeded mixes, since words act together with other settings."""
+        chosen = [run for key, run in self.found if key in self.telling]
+        small, rng, mixes = self.runs[0].values, random.Random(0), []
+        changes = [
+            {key: it for key, it in run.values.items() if it != small.get(key)} for run in chosen + self.runs[2:]
+        ]
+        for _ in range(min(MIXES_FOR_A_WORD * len(chosen), MOST_MIXES)):
+            values = dict(small)
+            for change in [
+                *rng.choices(changes, k=rng.randrange(CHANGES_IN_A_MIX)),
+                rng.choice(changes[: len(chosen)]),
+            ]:
+                values |= change
+            for key in sorted(self.telling):
+                if isinstance(items := values.get(key), list | tuple) and rng.random() < 0.5:
+                    values[key] = type(items)(rng.choice([it, rng.choice(self._built(key))]) for it in items)
+            mixes.append(attempt(self.subject, values))
+        return [*chosen, *filter(None, mixes)]
+
+    def _built(self, key: str) -> list[str]:
+        values = [run.values.get(key) for run in self.runs]
+        items = [item for it in values for item in (it if isinstance(it, list | tuple) else [it])]
+        built = [word for word, is_built in self.words[key].items() if is_built]
+        return sorted({it for it in (*items, *built) if isinstance(it, str)} - {NO_CHOICE})
+
+    def known(self) -> Values:
+        """The words that the runs describe, for each key where another word may give other tensors."""
+        unsure = self.closed | {key for key, words in self.words.items() if not all(words.values())}
+        return {key: self._built(key) for key in sorted(unsure)}
+
+
+def is_text(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return bool(items) and all(isinstance(it, str) for it in items)
+
+
+def _documented(manual: str, key: str) -> list[str]:
+    paragraph = re.search(rf"(?ms)^ *{key} \(.*?(?=^ *\w+ \(|\Z)", manual)
+    words = re.findall(r"[`\"']([A-Za-z][\w-]+)[`\"']", paragraph[0]) if paragraph else []
+    return words + ["full_attention", "sliding_attention"] * (key == "layer_types")
+
+
+def _filled(like: Any, word: str) -> Any:
+    return type(like)([word] * len(like)) if isinstance(like, list | tuple) else word
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    kept: list[Run] = []
+    for run in runs:
+        kept += [run] * all(run.members.keys() != it.members.keys() for it in kept)
+    return kept
