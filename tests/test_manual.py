@@ -170,7 +170,7 @@ ONLY_PARSED = {
 def commands_of(page):
     """Each command in a code block, with the comment after it."""
     for block in re.findall(r"^ *```\w*\n(.*?)^ *```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL):
-        for line in block.replace("\\\n", " ").replace("cargo run --release --", "samemodel").splitlines():
+        for line in block.replace("\\\n", " ").replace("cargo run --", "samemodel").splitlines():
             code, _, comment = " ".join(line.split()).partition(" # ")
             # A command may be the quoted argument of another, such as sbatch.
             if found := re.search(r'(?<=")samemodel [a-z-][^"]*|(?<![\w/.-])samemodel [a-z-].*', code):

@@ -12,7 +12,7 @@ from class_probes import Run, Subject, Values, attempt
 #: No constructor knows this word, so it meets every test of its key.
 NO_CHOICE = "none-of-them"
 MOST_BASES = 60
-MIXES_FOR_A_WORD, MOST_MIXES, CHANGES_IN_A_MIX = 8, 240, 5
+MIXES_FOR_A_WORD, MOST_MIXES, CHANGES_IN_A_MIX = 8, 400, 7
 
 
 class Choices:
@@ -37,16 +37,19 @@ class Choices:
         """The words that the constructor compares with these keys, which are halved until it accepts them."""
         if not keys:
             return
-        run = attempt(self.subject, base.values | {key: _filled(base.values.get(key), NO_CHOICE) for key in keys})
+        unknown = base.values | {key: _filled(base.values.get(key), NO_CHOICE) for key in keys}
+        run = attempt(self.subject, unknown)
         if run is None and len(keys) > 1:
             yield from self._tested(base, keys[: len(keys) // 2])
             yield from self._tested(base, keys[len(keys) // 2 :])
             return
         tests = list((run.log if run else formulas.log).tests)
+        for more in self.subject.companions() if run is None else ():
+            # Without a size that goes with it, a word may be refused before it is tested.
+            tests += (found.log if (found := attempt(self.subject, unknown | more)) else formulas.log).tests
         for key in keys:
-            named = (
-                it for test in tests if key in formulas.leaves(test, "key") for it in formulas.leaves(test, "const")
-            )
+            of_key = (test for test in tests if key in formulas.leaves(test, "key"))
+            named = (it for test in of_key for it in formulas.leaves(test, "const"))
             # A word that is looked up in a table meets no test.
             documented = _documented(self.subject.manual(key), key.rpartition(".")[2]) if run is None else []
             words = [it for it in dict.fromkeys([*named, *documented]) if isinstance(it, str) and it != NO_CHOICE]
@@ -83,7 +86,21 @@ class Choices:
                 if isinstance(items := values.get(key), list | tuple) and rng.random() < 0.5:
                     values[key] = type(items)(rng.choice([it, rng.choice(self._built(key))]) for it in items)
             mixes.append(attempt(self.subject, values))
-        return [*chosen, *filter(None, mixes)]
+        runs, seen = [*chosen, *filter(None, mixes)], {name for run in self.runs + chosen for name in _kinds(run)}
+        for run in runs:
+            if not seen >= (kinds := _kinds(run)):
+                seen |= kinds
+                runs += filter(None, (attempt(self.subject, run.values | it) for it in self._neighbours(run)))
+        return runs
+
+    def _neighbours(self, run: Run) -> Iterator[Values]:
+        """Single changes to a mix that has tensors of its own, to tell which of its settings those need."""
+        small = self.runs[0].values
+        for key, value in run.values.items():
+            if value != small.get(key):
+                yield {key: small.get(key)}
+            if key in self.telling and isinstance(value, str):
+                yield from ({key: word} for word in self._built(key) if word != value)
 
     def _built(self, key: str) -> list[str]:
         values = [run.values.get(key) for run in self.runs]
@@ -106,6 +123,10 @@ def _documented(manual: str, key: str) -> list[str]:
     paragraph = re.search(rf"(?ms)^ *{key} \(.*?(?=^ *\w+ \(|\Z)", manual)
     words = re.findall(r"[`\"']([A-Za-z][\w-]+)[`\"']", paragraph[0]) if paragraph else []
     return words + ["full_attention", "sliding_attention"] * (key == "layer_types")
+
+
+def _kinds(run: Run) -> set[str]:
+    return {re.sub(r"\.\d+", "", name) for name in run.members}
 
 
 def _filled(like: Any, word: str) -> Any:

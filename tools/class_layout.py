@@ -102,7 +102,11 @@ class Layout:
         # The first or the last of a list of blocks often has a part more.
         are_alike = len(kinds) == 1 or bool(kinds and frozenset.intersection(*kinds) - {"weight", "bias"})
         is_numbered = all(name.isdigit() for it in lists for name in it.content)
-        grows = len(set(lengths)) > 1 and max(lengths) > FEW
+        # Another setting may choose the kind of all of a list's items.
+        is_uniform = all(
+            len({frozenset(item) for item in it.content.values() if isinstance(item, dict)}) <= 1 for it in lists
+        )
+        grows = len(set(lengths)) > 1 and (max(lengths) > FEW or is_uniform)
         return UNKNOWN if is_numbered and (are_alike or grows or max(lengths) > LONGEST_FIXED_LIST) else None
 
     def _shape(self, tensors: list[Instance]) -> Any:
@@ -119,6 +123,8 @@ class Layout:
             wrong = [it for it in tensors if it.value(formula) != it.content.shape[axis]]
             is_trusted = all(abs(it) <= LARGEST_CONSTANT for it in leaves(formula, "const") if type(it) is int)
             if not is_trusted or any(it.content.formulas[axis] == formula for it in wrong):
+                continue
+            if _names_one_item(formula) and having[0].indexes and not _is_seen_to_be_shared(formula, having):
                 continue
             if len(by_formula) == 1:
                 return formula
@@ -166,6 +172,16 @@ class Layout:
 
 def _names_one_item(formula: Formula) -> bool:
     return re.search(r"(?<![#\d])\d+ at", postfix(formula)) is not None
+
+
+def _is_seen_to_be_shared(formula: Formula, tensors: list[Instance]) -> bool:
+    """Whether some run has the formula in several modules of a list, though the items that it picks from differ."""
+    places = defaultdict(set)
+    for it in tensors:
+        lists = (it.run.values.get(key) for key in leaves(formula, "key"))
+        if any(isinstance(items, list | tuple) and any(item != items[0] for item in items) for items in lists):
+            places[id(it.run)].add(it.indexes[0])
+    return any(len(indexes) > 1 for indexes in places.values())
 
 
 def _of_each_item(test: Formula) -> Formula | None:

@@ -1,10 +1,21 @@
 """Records which tensors each class of the installed transformers and diffusers needs, and how their loaders rename.
 
-    python tools/make_class_tables.py            # about an hour on two cores
+    python tools/make_class_tables.py            # over an hour on two cores
     python tools/make_class_tables.py llama t5   # renews the rows of these model types or diffusers classes
     python tools/make_class_tables.py diffusers  # or of all its classes
 
-docs/architecture.md describes the tables.
+Each class is built on the meta device, from a config whose values remember the arithmetic done with them. It is built
+again with other sizes, with one key changed for each choice that the constructor made, and with each word that chooses
+a module. What those runs do not settle becomes `?`. A class that cannot be built is printed, and gets no row.
+
+Each line of a table is a name, a tab and JSON, sorted by name. `loaders/tables.rs` has the fields:
+
+    types        a model_type's classes, what each Auto class builds, and every config key that its code may read
+    classes      a class's root module, prefix, ties, conversions and words, and the names that it may lack or drops
+    modules      a module's members, under their hash, so that classes share rows
+    conversions  transformers' renames, and their operations
+
+Sizes, counts and conditions are postfix formulas, such as `$num_attention_heads $head_dim *`; see `loaders/formula.rs`.
 """
 
 import json

@@ -1,6 +1,22 @@
 """Measure what each ggml type can reach, and write the table that --allow-quantized judges by.
 
-docs/quantized.md explains the figures. `measure/reach.rs` computes the same ones.
+    python tools/make_error_bound_table.py PATH/libggml-base.so
+
+docs/quantized.md defines the figures, and `measure/error_bound.rs` computes the same ones. The quantisers run, with and
+without an importance matrix, on:
+
+- 32 rows of every linear layer (8 for codebook types) of `MODELS`, among them the three with the largest outliers.
+  Importance is measured on 256 tokens of text.
+- Normal, uniform and Student's t weights at scales from 1e-6 to 30. All but the codebook types also get sparse,
+  positive, ternary and constant rows.
+
+Every other row passes through bf16 first, as in a two-step conversion. Each bound is the worst figure seen, times:
+
+    1.05  `largest` of a type that only rounds, which has a hard limit
+    1.2   a tensor's means
+    1.3   a block's other figures
+    1.7   the least slope of a codebook type
+    2     a block's figures, with a stated importance matrix
 """
 
 import argparse

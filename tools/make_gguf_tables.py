@@ -57,7 +57,7 @@ Row = dict[str, Any]
 class Source:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.names = dict(
+        self.names: dict[str, str] = dict(
             re.findall(r'\{\s*(LLM_(?:ARCH|KV|TENSOR)_\w+),\s*"([^"]*)"\s*\}', self.read("llama-arch.cpp"))
         )
         self.model = self.read("llama-model.cpp")

@@ -1,6 +1,7 @@
 """Records what the installed libraries assume for a key that a file leaves out, and what their tokenizers build.
 
-Each line of a table is a name, a tab and a JSON object, so that a reader parses only the line that it needs.
+Each line of a table is a name, a tab and a JSON object, so that a reader parses only the line that it needs. `like`
+names a row that gives the rest. One field is changed at a time, to find the defaults that follow from others.
 """
 
 import base64

@@ -129,10 +129,10 @@ def write(path, shapes):
 
 
 def objections(binary, work, shapes):
-    """What the loader's checks say. Against an unlike source, no value of the folder is read."""
+    """What the loader's checks say. Against a source whose one tensor is ignored, no value of the folder is read."""
     write(work / "model/diffusion_pytorch_model.safetensors", shapes)
     write(work / "unlike.safetensors", {"unlike": [1, 7919]})
-    command = [binary, "compare", work / "unlike.safetensors", work / "model", "--json"]
+    command = [binary, "compare", work / "unlike.safetensors", work / "model", "--ignore", "unlike", "--json"]
     findings = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["findings"]
     return [it for it in findings if it["code"] in ("not-loaded", "wrong-shape", "no-room", "not-read", "not-checked")]
 
