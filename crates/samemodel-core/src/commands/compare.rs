@@ -64,6 +64,8 @@ pub fn compare(source: impl AsRef<Path>, export: impl AsRef<Path>, options: &Com
         report.scope.absorb(&of_settings.scope);
         report.findings.extend(weights.map(|()| of_settings.findings)?);
         settings?;
+        // Freeing 100,000 tensors takes as long as pairing them.
+        rayon::join(|| drop(source), || drop(export));
         finish_report(report, options.write_rules.as_deref(), || comparer.rules.to_toml())
     })
 }

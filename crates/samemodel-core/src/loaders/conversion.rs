@@ -65,7 +65,7 @@ impl Scoped {
                 names::below(name, base).and_then(|it| it.strip_prefix(scope)).or(name.strip_prefix(scope))?
             }
         };
-        let regex = self.transform.from.regex()?;
+        let regex = self.transform.from.regex_for(rest)?;
         let found = regex.captures(rest).ok()??;
         let mut groups = regex.capture_names().enumerate().filter(|(at, _)| found.get(*at).is_some());
         let (at, input) = groups.find_map(|(at, name)| Some((at, name?.strip_prefix('g')?.parse().ok()?)))?;

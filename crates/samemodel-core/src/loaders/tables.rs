@@ -105,23 +105,35 @@ pub enum Operation {
 pub struct Pattern {
     pub text: String,
     compiled: OnceLock<Option<Regex>>,
+    /// Without its tests for the end of a word, which need a backtracking engine. It matches all that the pattern does.
+    loose: OnceLock<Option<Regex>>,
 }
 
 impl From<String> for Pattern {
     fn from(text: String) -> Self {
-        Self { text, compiled: OnceLock::new() }
+        Self { text, compiled: OnceLock::new(), loose: OnceLock::new() }
     }
 }
 
 impl Pattern {
-    pub fn regex(&self) -> Option<&Regex> {
+    fn compile(&self, word_end: &str) -> Option<Regex> {
         // The Unicode classes take a millisecond each to compile.
-        let ascii = || self.text.replace(r"(?!\w)", "(?![0-9A-Za-z_])").replace(r"\d", "[0-9]");
-        self.compiled.get_or_init(|| Regex::new(&ascii()).ok()).as_ref()
+        Regex::new(&self.text.replace(r"(?!\w)", word_end).replace(r"\d", "[0-9]")).ok()
+    }
+
+    fn regex(&self) -> Option<&Regex> {
+        self.compiled.get_or_init(|| self.compile("(?![0-9A-Za-z_])")).as_ref()
+    }
+
+    /// The regular expression, unless it plainly does not match `name`.
+    pub fn regex_for(&self, name: &str) -> Option<&Regex> {
+        let has_only_word_ends = || self.text.matches('!').count() == self.text.matches(r"(?!\w)").count();
+        let loose = self.loose.get_or_init(|| self.compile("").filter(|_| has_only_word_ends()));
+        loose.as_ref().is_none_or(|it| it.is_match(name).unwrap_or(true)).then(|| self.regex())?
     }
 
     pub fn is_in(&self, name: &str) -> bool {
-        self.regex().is_some_and(|regex| regex.is_match(name).unwrap_or(false))
+        self.regex_for(name).is_some_and(|regex| regex.is_match(name).unwrap_or(false))
     }
 }
 

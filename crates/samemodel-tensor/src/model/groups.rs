@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Dims, Region, row_major_strides, unravel};
+use super::{Dims, Region, row_major_strides};
 
 /// A tensor cut into equal boxes, each of which has one scale. Those at the far edges may be smaller.
 #[derive(Clone)]
@@ -59,12 +59,22 @@ impl Groups {
     pub(super) fn rows(&self, region: &Region, among: &Region) -> impl Iterator<Item = (Range<usize>, usize)> {
         let (last, strides) = (self.size.len().saturating_sub(1), row_major_strides(&among.extent));
         let length = region.extent.last().map_or(1, |&length| length as usize);
-        (0..region.extent[..last].iter().product()).map(move |row: u64| {
-            let index = unravel(row, &region.extent[..last]);
-            let place = |axis: usize| (region.start[axis] + index[axis]) / self.size[axis] - among.start[axis];
-            let group = (0..last).map(|axis| place(axis) * strides[axis]).sum::<u64>();
-            (row as usize * length..(row as usize + 1) * length, group as usize)
-        })
+        let mut index: Dims = region.start[..last].into();
+        (0..region.extent[..last].iter().product()).map(
+            #[inline(always)]
+            move |row: u64| {
+                let place = |axis: usize| index[axis] / self.size[axis] - among.start[axis];
+                let group = (0..last).map(|axis| place(axis) * strides[axis]).sum::<u64>();
+                for axis in (0..last).rev() {
+                    index[axis] += 1;
+                    if index[axis] < region.start[axis] + region.extent[axis] {
+                        break;
+                    }
+                    index[axis] = region.start[axis];
+                }
+                (row as usize * length..(row as usize + 1) * length, group as usize)
+            },
+        )
     }
 
     /// The length of a group along the last axis, and how much of the first one lies before `region`.

@@ -15,7 +15,7 @@ pub struct Ids {
     tokens: Vec<(usize, u64)>,
     /// What stands in the place of an id and is none, by position.
     others: BTreeMap<usize, Value>,
-    positions: HashTable<usize>,
+    positions: HashTable<u32>,
     hasher: RandomState,
 }
 
@@ -26,9 +26,10 @@ fn token_at<'a>(text: &'a str, tokens: &[(usize, u64)], at: usize) -> &'a str {
 impl Ids {
     pub fn insert(&mut self, token: &str, id: Value) {
         let Self { text, tokens, others, positions, hasher } = self;
-        let known = |at: &usize| token_at(text, tokens, *at);
+        let known = |at: &u32| token_at(text, tokens, *at as usize);
         let entry = positions.entry(hasher.hash_one(token), |at| known(at) == token, |at| hasher.hash_one(known(at)));
-        let at = *entry.or_insert(tokens.len()).get();
+        // The limit on a file's bytes keeps the count far below 2³².
+        let at = *entry.or_insert(tokens.len() as u32).get() as usize;
         if at == tokens.len() {
             text.push_str(token);
             tokens.push((text.len(), 0));
@@ -46,8 +47,8 @@ impl Ids {
     }
 
     pub fn get(&self, token: &str) -> Option<Value> {
-        let is_it = |at: &usize| token_at(&self.text, &self.tokens, *at) == token;
-        Some(self.at(*self.positions.find(self.hasher.hash_one(token), is_it)?).1)
+        let is_it = |at: &u32| token_at(&self.text, &self.tokens, *at as usize) == token;
+        Some(self.at(*self.positions.find(self.hasher.hash_one(token), is_it)? as usize).1)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Value)> {
