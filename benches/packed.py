@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the workloads are kept; missing ones are written")
     parser.add_argument("--layers", type=int, default=8, help="layers of 61 million weights (default 8)")
-    parser.add_argument("--runs", type=int, default=3, help="timed runs of each command (default 3)")
+    parser.add_argument("--runs", type=int, default=15, help="timed runs of samemodel and the floor (default 15)")
     parser.add_argument("--binary", type=Path, help="time this binary instead of building one")
     args = parser.parse_args()
     binary, helper = args.binary.resolve() if args.binary else build_samemodel(), BENCHES / "packed_workload.py"
@@ -35,7 +35,8 @@ def main() -> None:
         scripts = [Contender([sys.executable, helper, "baseline", "source", layout], 0)] * (layout == LAYOUTS[0])
         reading.run(folder)  # Warms the cache.
         reading.seconds.clear()
-        for contender in [ours, reading, *scripts] * args.runs:
+        # The script goes last, since whatever follows its gigabytes finds cold memory.
+        for contender in [ours, reading] * args.runs + scripts:
             contender.run(folder)
         ratio = ours.median / reading.median
         figures = [
