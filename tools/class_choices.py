@@ -3,10 +3,12 @@
 import itertools
 import random
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import formulas
+from class_layout import Layout
 from class_probes import Run, Subject, Values, attempt
 
 #: No constructor knows this word, so it meets every test of its key.
@@ -86,12 +88,34 @@ class Choices:
                 if isinstance(items := values.get(key), list | tuple) and rng.random() < 0.5:
                     values[key] = type(items)(rng.choice([it, rng.choice(self._built(key))]) for it in items)
             mixes.append(attempt(self.subject, values))
+        mixes = [it for it in mixes if it and self._is_sensible(it)]
         runs, seen = [*chosen, *filter(None, mixes)], {name for run in self.runs + chosen for name in _kinds(run)}
         for run in runs:
             if not seen >= (kinds := _kinds(run)):
                 seen |= kinds
-                runs += filter(None, (attempt(self.subject, run.values | it) for it in self._neighbours(run)))
+                near = (attempt(self.subject, run.values | it) for it in self._neighbours(run))
+                runs += (it for it in near if it and self._is_sensible(it))
         return runs
+
+    def _is_sensible(self, run: Run) -> bool:
+        """Changes that are mixed may leave a list of blocks empty, or lists that go together of unequal lengths."""
+        small, lengths = self.runs[0], defaultdict(set)
+        for key, items in small.values.items():
+            if isinstance(items, list | tuple) and isinstance(mixed := run.values.get(key), list | tuple):
+                lengths[len(items)].add(len(mixed))
+        is_emptied = any(length == 0 < small.lengths.get(name, 0) for name, length in run.lengths.items())
+        return not is_emptied and all(len(it) == 1 for it in lengths.values())
+
+    def tensors(self, layout: Layout) -> Any:
+        """The root's entry. Unusual blocks leave much of it open, so configs without them get one of their own."""
+        lists = {key for key in self.telling if isinstance(self.runs[0].values.get(key), list | tuple)}
+        usual = {key: sorted({it for run in self.runs[:2] for it in run.values[key]}) for key in sorted(lists)}
+        has_usual = [all(set(run.values[key] or ()) <= set(usual[key]) for key in usual) for run in layout.runs]
+        entry = layout.entry(layout.roots())
+        if all(has_usual):
+            return entry
+        narrow = Layout(list(itertools.compress(layout.runs, has_usual)), layout.modules)
+        return {"words": usual, "usual": narrow.entry(narrow.roots()), "other": entry}
 
     def _neighbours(self, run: Run) -> Iterator[Values]:
         """Single changes to a mix that has tensors of its own, to tell which of its settings those need."""

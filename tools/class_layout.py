@@ -124,7 +124,11 @@ class Layout:
             is_trusted = all(abs(it) <= LARGEST_CONSTANT for it in leaves(formula, "const") if type(it) is int)
             if not is_trusted or any(it.content.formulas[axis] == formula for it in wrong):
                 continue
-            if _names_one_item(formula) and having[0].indexes and not _is_seen_to_be_shared(formula, having):
+            if (
+                _names_one_item(formula)
+                and self._is_in_growing_list(having[0])
+                and not _is_seen_to_be_shared(formula, having)
+            ):
                 continue
             if len(by_formula) == 1:
                 return formula
@@ -135,6 +139,10 @@ class Layout:
             if (condition := self.condition(having, others)) != UNKNOWN:
                 size = ("if", condition, formula, size)
         return size
+
+    def _is_in_growing_list(self, tensor: Instance) -> bool:
+        outermost = re.split(r"\.\d+\b", tensor.path)[0]
+        return bool(tensor.indexes) and len({run.lengths.get(outermost) or None for run in self.runs} - {None}) > 1
 
     def _outcomes(self, instance: Instance) -> tuple[int, int]:
         """A bit for each test that fails there, and one for each that holds."""

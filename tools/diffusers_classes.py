@@ -83,7 +83,7 @@ def add_rows(name: str, tables: dict[str, dict[str, Any]]) -> None:
         tables["untraced"][name] = repr(error)[:120]
         return
     row = {
-        "tensors": layout.entry(layout.roots()),
+        "tensors": choices.tensors(layout),
         "choices": choices.known(),
         "unread": sorted(getattr(cls, "_keys_to_ignore_on_load_unexpected", None) or ()),
         "conversions": [["", "diffusers"]],

@@ -61,7 +61,7 @@ def in_use(modules: dict[str, Any], members: list[Any]) -> dict[str, Any]:
     used: dict[str, Any] = {}
     for member in members:
         if isinstance(member, dict):
-            members.append(member.get("is", member.get("each")))
+            members.extend(member[key] for key in ("is", "each", "usual", "other") if key in member)
         elif isinstance(member, str) and member in modules and member not in used:
             used[member] = modules[member]
             members.extend(used[member].values())

@@ -83,8 +83,7 @@ CHOSEN = {
 
 def lose(folder, lost):
     (path,) = folder.glob("*.safetensors")
-    state = {name: it.clone() for name, it in load_file(path).items()}
-    del state[lost]
+    state = {name: it.clone() for name, it in load_file(path).items() if not name.startswith(lost)}
     save_file(state, path, {"format": "pt"})
 
 
@@ -107,3 +106,11 @@ def test_a_misfit_under_an_unknown_word_gives_no_verdict(binary, tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"feat_extract_norm": "of-a-later-release"}))
     assert checked(binary, tmp_path) == (2, {"not-loaded"})
+
+
+@pytest.mark.parametrize("more", [{}, {"mid_block_type": "UNetMidBlock2DCrossAttn"}])
+@pytest.mark.parametrize("lost", ["up_blocks.1.", "up_blocks.0.resnets.1."])
+def test_unusual_blocks_do_not_loosen_what_the_usual_ones_need(binary, tmp_path, more, lost):
+    unet(["DownBlock2D"] * 2, ["UpBlock2D"] * 2, **more).save_pretrained(tmp_path)
+    lose(tmp_path, lost)
+    assert checked(binary, tmp_path) == (1, {"not-loaded"})

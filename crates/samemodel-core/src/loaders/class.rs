@@ -1,6 +1,6 @@
 //! Computes which tensors a model class has under a given config.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use samemodel_base::names;
@@ -74,14 +74,7 @@ impl Class {
 
     /// A setting and its word, if that may choose modules which the tables do not describe.
     pub fn unknown_choice(&self) -> Option<(String, String)> {
-        let mut choices = self.parts.iter().flat_map(|part| part.row.choices.iter().map(move |choice| (part, choice)));
-        choices.find_map(|(part, (key, known))| {
-            let key = format!("{}{key}", part.place);
-            let value = self.config.value(&key)?;
-            let words = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-            let word = words.iter().filter_map(Value::as_str).find(|word| known.iter().all(|it| it != word))?;
-            Some((key, word.to_owned()))
-        })
+        self.parts.iter().find_map(|part| other_word(&part.row.choices, &self.context(&part.place)))
     }
 
     pub fn place(&self, name: &str) -> Place {
@@ -115,6 +108,7 @@ impl Class {
                     context.indexes.push(index);
                     each
                 }
+                Member::ByWords { words, usual, other } => other_word(words, &context).map_or(usual, |_| other),
                 Member::Model { auto, config } => {
                     let Some(row) = enter(auto, config, &mut context) else { return Place::Undescribed };
                     &row.tensors
@@ -136,6 +130,17 @@ impl Class {
         search.visit(&self.row().tensors, "", &self.context(""));
         search.missing
     }
+}
+
+/// The first of these settings that holds a word beyond its own, and that word.
+fn other_word(words: &BTreeMap<String, Vec<String>>, context: &Context) -> Option<(String, String)> {
+    words.iter().find_map(|(key, known)| {
+        let key = format!("{}{key}", context.place);
+        let value = context.config.value(&key)?;
+        let held = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let word = held.iter().filter_map(Value::as_str).find(|word| known.iter().all(|it| it != word))?;
+        Some((key, word.to_owned()))
+    })
 }
 
 /// Parses an index as PyTorch writes it, without a sign or leading zeros.
@@ -194,6 +199,9 @@ impl Search<'_> {
                 if when.holds(context).unwrap_or_else(|| self.below(path).next().is_some()) {
                     self.visit(is, path, context);
                 }
+            }
+            Member::ByWords { words, usual, other } => {
+                self.visit(other_word(words, context).map_or(usual, |_| other), path, context);
             }
             Member::List { count, each } => {
                 let stored = || self.below(path).filter_map(|rest| index_in(rest.split('.').next()?)).max();

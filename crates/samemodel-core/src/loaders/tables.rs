@@ -66,6 +66,12 @@ pub enum Member {
         count: Formula,
         each: Box<Member>,
     },
+    /// `usual`, if each of these settings holds only its words.
+    ByWords {
+        words: BTreeMap<String, Vec<String>>,
+        usual: Box<Member>,
+        other: Box<Member>,
+    },
     /// The model that an Auto class builds from a nested config.
     Model {
         auto: String,
