@@ -88,8 +88,8 @@ class Choices:
                 if isinstance(items := values.get(key), list | tuple) and rng.random() < 0.5:
                     values[key] = type(items)(rng.choice([it, rng.choice(self._built(key))]) for it in items)
             mixes.append(attempt(self.subject, values))
-        mixes = [it for it in mixes if it and self._is_sensible(it)]
-        runs, seen = [*chosen, *filter(None, mixes)], {name for run in self.runs + chosen for name in _kinds(run)}
+        runs = chosen + [it for it in mixes if it and self._is_sensible(it)]
+        seen = {name for run in self.runs + chosen for name in _kinds(run)}
         for run in runs:
             if not seen >= (kinds := _kinds(run)):
                 seen |= kinds

@@ -101,18 +101,17 @@ def other_values(value):
 
 def unseen_changes(binary, work, flags):
     """The changes of one of the architecture's keys that pass, though llama.cpp then refuses or computes otherwise."""
-    file, outputs = File(work / "model.gguf"), {}
+    file = File(work / "model.gguf")
     is_encoder = json.loads((work / "hf/config.json").read_text())["architectures"][0].endswith("Model")
+    honest = torch.tensor(llama_cpp.run(work / "model.gguf", IDS, embeddings=is_encoder)["outputs"])
     keys = [key for key in file.metadata if key.startswith(f"{file.metadata['general.architecture']}.")]
     for key, value in [(name, it) for name in keys for it in other_values(file.metadata[name])]:
         file.save(work / "changed.gguf", {key: value})
         if compare(binary, work, "changed.gguf", *flags)[0] != 0:
             continue
-        for name in {"model.gguf", "changed.gguf"} - (outputs.keys() & {"model.gguf"}):
-            outputs[name] = llama_cpp.run(work / name, IDS, embeddings=is_encoder)
-        if isinstance(found := outputs["changed.gguf"], str):
+        if isinstance(found := llama_cpp.run(work / "changed.gguf", IDS, embeddings=is_encoder), str):
             yield f"{key} = {value}: {found[:150]}"
-        elif (gap := distance(*(torch.tensor(it["outputs"]) for it in (found, outputs["model.gguf"])))) > SAME:
+        elif (gap := distance(torch.tensor(found["outputs"]), honest)) > SAME:
             yield f"{key} = {value}: relative distance {gap:.1e}"
 
 

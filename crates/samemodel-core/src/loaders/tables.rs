@@ -134,7 +134,7 @@ impl Pattern {
     /// The regular expression, unless it plainly does not match `name`.
     pub fn regex_for(&self, name: &str) -> Option<&Regex> {
         let has_only_word_ends = || self.text.matches('!').count() == self.text.matches(r"(?!\w)").count();
-        let loose = self.loose.get_or_init(|| self.compile("").filter(|_| has_only_word_ends()));
+        let loose = self.loose.get_or_init(|| has_only_word_ends().then(|| self.compile(""))?);
         loose.as_ref().is_none_or(|it| it.is_match(name).unwrap_or(true)).then(|| self.regex())?
     }
 

@@ -291,24 +291,18 @@ pub(super) struct Pass<'a> {
     pub comparison: &'a Comparison<'a>,
     may_skip: bool,
     is_copy: bool,
-    is_quantized: bool,
     audit: Option<ScaleAudit<'a>>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(comparison: &'a Comparison<'a>, may_skip: bool) -> Self {
         let (actual, audit) = (comparison.actual, comparison.actual.scaling().map(ScaleAudit::new));
-        let (is_copy, is_quantized) = (actual.is_copy_of(comparison.expected), actual.quantization.is_some());
-        Self { comparison, may_skip, is_copy, is_quantized, audit }
+        Self { comparison, may_skip, is_copy: actual.is_copy_of(comparison.expected), audit }
     }
 
     /// The pass's total, after applying the whole-tensor bounds.
     pub fn conclude(&self, total: Difference) -> Difference {
-        match self
-            .is_quantized
-            .then(|| quantized::excess(&total, self.comparison.actual, self.audit.as_ref()))
-            .flatten()
-        {
+        match quantized::excess(&total, self.comparison.actual, self.audit.as_ref()) {
             None => total,
             excess => Difference { excess, unexplained: total.beyond, ..total },
         }

@@ -104,6 +104,10 @@ impl Layer<'_> {
         formula.evaluate(&|key| self.setting(key), &[self.layer])
     }
 
+    fn holds(&self, condition: &Formula) -> Option<bool> {
+        self.evaluate(condition).map(|it| it != false && it != 0)
+    }
+
     fn load(&self, demands: &[Demand]) -> Outcome {
         let mut outcome = Outcome::default();
         for demand in demands {
@@ -119,7 +123,7 @@ impl Layer<'_> {
                         }
                     }
                 }
-                Demand::Refusal { refuses } if self.evaluate(refuses).is_some_and(|it| it != false && it != 0) => {
+                Demand::Refusal { refuses } if self.holds(refuses) == Some(true) => {
                     let stated = |key| format!("{key} is {}", self.setting(key).unwrap_or("not set".into()));
                     let settings = refuses.settings().unique().map(stated).join(" and ");
                     outcome.misfits.insert(format!("llama.cpp refuses a file in which {settings}"));
@@ -133,8 +137,8 @@ impl Layer<'_> {
 
     /// Where the condition is not known, the file gets the benefit of the doubt.
     fn choose(&self, when: &Formula, branches: [&[Demand]; 2]) -> Outcome {
-        if let Some(holds) = self.evaluate(when) {
-            return self.load(branches[usize::from(holds == false || holds == 0)]);
+        if let Some(holds) = self.holds(when) {
+            return self.load(branches[usize::from(!holds)]);
         }
         let mut both = branches.map(|branch| self.load(branch));
         both.sort_by_key(|it| (!it.missing.is_empty() || !it.misfits.is_empty(), usize::MAX - it.wanted.len()));
